@@ -1,0 +1,53 @@
+"""ONNX Runtime on AMD GPUs, with true memory figures and a limit that holds.
+
+The names in `__all__` are the whole interface; the submodules may change in any release.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ortrocm.errors import (
+    CpuFallbackWarning,
+    NoDeviceError,
+    OrtRocmError,
+    OutOfMemoryError,
+    ProbeError,
+    ProviderError,
+)
+from ortrocm.hardware.device import Device
+from ortrocm.hardware.discovery import devices
+from ortrocm.hardware.memory import MemoryInfo, memory_info
+from ortrocm.planning.plan import MemoryUsage, Plan
+from ortrocm.runtime.process_limit import set_process_limit
+
+if TYPE_CHECKING:
+    from ortrocm.runtime.session import InferenceSession
+
+__all__ = [
+    "CpuFallbackWarning",
+    "Device",
+    "InferenceSession",
+    "MemoryInfo",
+    "MemoryUsage",
+    "NoDeviceError",
+    "OrtRocmError",
+    "OutOfMemoryError",
+    "Plan",
+    "ProbeError",
+    "ProviderError",
+    "devices",
+    "memory_info",
+    "set_process_limit",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # The class derives from ONNX Runtime's, so it cannot exist until that is imported.
+        if name != "InferenceSession":
+            raise AttributeError(f"module 'ortrocm' has no attribute {name!r}")
+        return importlib.import_module("ortrocm.runtime").session_class()
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from ortrocm.cli import main
+
+raise SystemExit(main())

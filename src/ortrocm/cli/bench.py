@@ -1,0 +1,142 @@
+"""Make a session, show its plan, and time a model on it."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ortrocm.errors import OrtRocmError, ProviderError
+from ortrocm.planning.plan import Plan
+from ortrocm.runtime import session_class
+from ortrocm.sizes import MIB, format_size
+
+_SECONDS = 2
+_FEWEST_RUNS, _MOST_RUNS = 10, 2000
+_LIMIT_MARGIN = 1.15
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="default: a small built-in one")
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        type=_shape,
+        metavar="NAME=1x128",
+        help="an input's shape; dimensions left open are 1",
+    )
+    parser.add_argument("--memory-limit", help='such as 6GiB, 50%%, "auto" or "none"')
+    parser.add_argument("--device", help="an index, PCI address or UUID")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    session_type = session_class(required=True)
+    from ortrocm.cli import bench_inputs
+
+    if arguments.model and not os.path.isfile(arguments.model):
+        raise ValueError(f"There is no model file {arguments.model!r}.")
+    model = arguments.model or bench_inputs.built_in_model()
+    settings = {"memory_limit": arguments.memory_limit, "device": arguments.device}
+    with _runtime_errors(), session_type(model, **settings) as session:
+        if not arguments.json:
+            print(session.plan, flush=True)
+        make_feed = bench_inputs.make_feed if arguments.model else bench_inputs.built_in_feed
+        feed = make_feed(dict(arguments.shape), session.get_inputs())
+        outputs = session.run(None, feed)  # not timed: it allocates, and MIGraphX compiles
+        if not arguments.model:
+            bench_inputs.check_built_in(feed, outputs)
+        report = {
+            "model": arguments.model,
+            "shapes": {name: list(value.shape) for name, value in feed.items()},
+            "answer_checked": not arguments.model,
+            "plan": _plan_fields(session.plan),
+            **_statistics(_time_runs(session, feed)),
+            "memory": _memory(session),
+        }
+    print(json.dumps(report, indent=2) if arguments.json else _render(report))
+    return 0
+
+
+def _shape(text: str) -> tuple[str, list[int]]:
+    match = re.fullmatch(r"(.+)=\s*([1-9]\d*(?:[xX,]\s*[1-9]\d*)*)", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like input_ids=1x128")
+    return match[1].strip(), [int(size) for size in re.findall(r"\d+", match[2])]
+
+
+@contextlib.contextmanager
+def _runtime_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not type(error).__module__.startswith("onnxruntime"):
+            raise
+        raise OrtRocmError(
+            f"ONNX Runtime cannot run this model or these shapes: {error}"
+        ) from error
+
+
+def _time_runs(session: Any, feed: dict[str, Any]) -> list[float]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    times: list[float] = []
+    spent = 0.0
+    # The bar is drawn between runs: a thread of its own would disturb the timing.
+    with Progress(
+        console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as progress:
+        task, shown = progress.add_task("Running", total=100), 0
+        while shown < 100:
+            start = time.perf_counter()
+            session.run(None, feed)
+            times.append(time.perf_counter() - start)
+            spent += times[-1]
+            done = min(len(times) / _FEWEST_RUNS, max(spent / _SECONDS, len(times) / _MOST_RUNS))
+            if int(100 * done) > shown:
+                shown = int(100 * done)
+                progress.update(task, completed=shown, refresh=True)
+    return times
+
+
+def _statistics(times: list[float]) -> dict[str, Any]:
+    ordered = sorted(times)
+    latency = {f"p{p}": 1000 * ordered[math.ceil(len(times) * p / 100) - 1] for p in (50, 90, 99)}
+    return {"runs": len(times), "latency_ms": latency, "runs_per_second": len(times) / sum(times)}
+
+
+def _plan_fields(plan: Plan) -> dict[str, Any]:
+    return {k: v for k, v in dataclasses.asdict(plan).items() if not k.startswith("_")}
+
+
+def _memory(session: Any) -> dict[str, int] | None:
+    try:
+        usage = session.memory_usage()
+    except ProviderError:
+        return None
+    suggested = math.ceil(usage.peak * _LIMIT_MARGIN / MIB) * MIB
+    return {**dataclasses.asdict(usage), "suggested_limit": suggested} if usage.peak else None
+
+
+def _render(report: dict[str, Any]) -> str:
+    shapes = (f"{name}={'x'.join(map(str, shape))}" for name, shape in report["shapes"].items())
+    lines = [
+        f"model:      {report['model'] or 'built-in MatMul; its answer matches numpy'}",
+        f"inputs:     {' '.join(shapes)}",
+        "latency:    " + "  ".join(f"{p} {ms:.3f} ms" for p, ms in report["latency_ms"].items()),
+        f"throughput: {report['runs_per_second']:,.1f} runs/s over {report['runs']} runs",
+    ]
+    if memory := report["memory"]:
+        lines += [
+            f"memory:     {format_size(memory['held'])} held, {format_size(memory['peak'])} peak",
+            f'set:        memory_limit="{memory["suggested_limit"] // MIB}MiB" for these shapes',
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Which GPUs are there, and how much of their memory is free?"""

@@ -1,0 +1,1 @@
+"""Which GPU does a session get, and how many bytes?"""

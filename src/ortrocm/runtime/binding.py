@@ -1,0 +1,47 @@
+"""An IOBinding whose copies to the GPU count as its session's."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import onnxruntime
+
+from ortrocm.runtime.arena import element_count
+
+
+class IOBinding(onnxruntime.IOBinding):  # type: ignore[misc]
+    def __init__(self, session: Any, charged: Callable[..., None]) -> None:
+        super().__init__(session)
+        self._charged = charged
+        self._input_sizes: dict[str, int] = {}
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        self._charged(super().bind_cpu_input, name, arr_on_cpu)
+        self._input_sizes[name] = element_count([arr_on_cpu])
+
+    def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
+        self._charged(super().bind_ortvalue_input, name, ortvalue)
+        self._input_sizes[name] = element_count([ortvalue])
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: Any,
+        shape: Any,
+        buffer_ptr: int,
+    ) -> None:
+        arguments = (name, device_type, device_id, element_type, shape, buffer_ptr)
+        self._charged(super().bind_input, *arguments)
+        self._input_sizes[name] = math.prod(shape)
+
+    def clear_binding_inputs(self) -> None:
+        super().clear_binding_inputs()
+        self._input_sizes.clear()
+
+
+def input_size(binding: Any) -> int:
+    if isinstance(binding, IOBinding):
+        return sum(binding._input_sizes.values())
+    return element_count(getattr(binding, "_numpy_obj_references", {}).values())

@@ -1,0 +1,191 @@
+"""A native session's life on an AMD GPU: its account, its arena, and recovery from a shortage."""
+
+import contextlib
+import logging
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ortrocm.hardware import hip
+from ortrocm.planning.plan import Plan
+from ortrocm.runtime import arena, out_of_memory, process_limit
+from ortrocm.runtime.gate import Gate
+from ortrocm.runtime.options import Options
+from ortrocm.runtime.out_of_memory import Shortage
+from ortrocm.sizes import format_size
+
+if TYPE_CHECKING:
+    from ortrocm._guard import Account
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# How far the arena may outgrow what the largest input needed before it is trimmed regardless.
+_TOLERATED_GROWTH = 1.5
+
+_open_sessions: "weakref.WeakValueDictionary[int, GpuSession]" = weakref.WeakValueDictionary()
+# Sessions that run short take turns, or each would take what the other has just freed.
+_recovery = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Setup:
+    plan: Plan
+    device_index: int
+    providers: dict[str, Options]
+    account: "Account | None"  # None without the guard
+    compact: bool  # the arena takes exactly what is asked for
+    trimmable: bool
+
+
+class GpuSession:
+    def __init__(self, setup: Setup, gate: Gate) -> None:
+        self.setup = setup
+        self.native: Any = None
+        self._gate = gate
+        self._account = setup.account
+        self._charged: Callable[..., Any] = setup.account.call if setup.account else _call
+        self._hip = hip.library()
+        self._largest_input = -1  # since the last trim
+        self._ceiling = 0.0
+
+    def open(self, create: Callable[[], Any]) -> None:
+        self.native = self._attempt(create, (), repeatable=True)
+        self._hip.clear_error()  # without the guard, the provider's own failed query leaves one
+        _open_sessions[id(self)] = self
+
+    def run(self, call: Callable[..., T], args: tuple[Any, ...], size: int, repeatable: bool) -> T:
+        """`size` is the number of input elements. The caller is inside the gate."""
+        account = self._account
+        if size <= self._largest_input and not (account and account.held > self._ceiling):
+            return self._attempt(call, args, repeatable)
+
+        outgrown = account.held if account and size <= self._largest_input else 0
+        if self.setup.compact:
+            self.trim()
+        if not repeatable and process_limit.current().explicit:
+            self._trim_idle_neighbours()  # there will be no second try
+        result = self._attempt(call, args, repeatable)
+        self._largest_input = max(self._largest_input, size)
+        if account:
+            self._ceiling = max(self._ceiling, outgrown, _TOLERATED_GROWTH * account.held)
+        return result
+
+    def bind(self, call: Callable[..., T], args: tuple[Any, ...]) -> T:
+        return self._attempt(call, args, repeatable=True)
+
+    def trim(self) -> None:
+        if (native := self.native) is not None and self.setup.trimmable:
+            self._largest_input = -1
+            self._charged(arena.trim, (native, self.setup.device_index))
+
+    def close(self) -> None:
+        """Call it once the session has dropped its own references to the native one."""
+        _open_sessions.pop(id(self), None)
+        if self.native is None:
+            return
+        # Whatever keeps the native session or its arena alive then keeps as little as possible.
+        with contextlib.suppress(Exception):
+            self.trim()
+        self.native = None
+        if self._account and self._account.held:
+            log.warning(
+                "%s stay on %s until the IOBindings and OrtValues made from the session are deleted",
+                format_size(self._account.held),
+                self.setup.plan.device,
+            )
+
+    def _attempt(self, call: Callable[..., T], args: tuple[Any, ...], repeatable: bool) -> T:
+        try:
+            result: T = self._charged(call, args)
+        except Exception as error:
+            shortage = self._shortage(error)
+            if shortage is None:
+                raise
+            implausible = shortage.is_implausible(self.setup.plan.memory)
+            if not repeatable or not self.setup.trimmable or implausible:
+                raise self._give_up(shortage, error) from error
+            log.info("Short of memory on %s; trimming to try again", self.setup.plan.device)
+        else:
+            return result
+
+        with self._alone():
+            self._recover(shortage)
+            with _recovery:
+                self._trim_idle_neighbours()
+                return self._attempt(call, args, repeatable=False)
+
+    def _shortage(self, error: Exception) -> Shortage | None:
+        # The frames hold a half-made native session, and with it its memory.
+        if self.native is None:
+            traceback.clear_frames(error.__traceback__)
+        shortage = out_of_memory.recognise(error, self._account)
+        if shortage:
+            self._hip.clear_error()
+        return shortage
+
+    def _give_up(self, shortage: Shortage, error: Exception) -> Exception:
+        held = self._account.held if self._account else None
+        explained = out_of_memory.explain(shortage, self.setup.plan, held, error)
+        self._recover(shortage)
+        self._trim_idle_neighbours()  # so that the caller's own next try has all the room there is
+        return explained
+
+    def _alone(self) -> contextlib.AbstractContextManager[None]:
+        return self._gate.alone()
+
+    def _recover(self, shortage: Shortage) -> None:
+        self.trim()
+
+    def _trim_idle_neighbours(self) -> None:
+        for other in open_sessions():
+            same_gpu = other.setup.device_index == self.setup.device_index
+            if other is not self and same_gpu and other._gate.enter_if_idle():
+                try:
+                    other.trim()
+                finally:
+                    other._gate.leave()
+
+
+class MigraphxSession(GpuSession):
+    """MIGraphX's provider needs more care than ROCm's.
+
+    It replaces its program for each new shape without a lock, so runs take turns. And when a
+    compile fails it keeps the uncompiled program for that shape, so the session is made anew.
+    """
+
+    def __init__(self, setup: Setup, gate: Gate, recreate: Callable[[], Any]) -> None:
+        super().__init__(setup, gate)
+        self._recreate = recreate
+        self._turn = threading.RLock()
+
+    def run(self, call: Callable[..., T], args: tuple[Any, ...], size: int, repeatable: bool) -> T:
+        with self._turn:
+            return super().run(call, args, size, repeatable)
+
+    def bind(self, call: Callable[..., T], args: tuple[Any, ...]) -> T:
+        with self._turn:
+            return super().bind(call, args)
+
+    def _alone(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _recover(self, shortage: Shortage) -> None:
+        self.trim()
+        if shortage.in_library and self.native is not None:
+            previous, self.native = self.native, None
+            try:
+                self.open(self._recreate)
+            finally:
+                self.native = self.native or previous
+
+
+def open_sessions() -> list[GpuSession]:
+    return [session for ref in _open_sessions.valuerefs() if (session := ref())]
+
+
+def _call(function: Callable[..., T], args: tuple[Any, ...]) -> T:
+    return function(*args)

@@ -1,0 +1,92 @@
+"""Reads every setting: from the keyword, else the provider option, else the environment."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ortrocm.sizes import Limit, parse_limit, unquoted
+
+log = logging.getLogger(__name__)
+
+LIMIT_OPTIONS = ("gpu_mem_limit", "migraphx_mem_limit")
+# What ONNX Runtime takes, and reports, for "no limit".
+_UNLIMITED_OPTION_VALUES = ("0", str(2**64 - 1))
+_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+@dataclass(frozen=True)
+class Keywords:
+    """The arguments that ortrocm adds to a session, as the caller gave them."""
+
+    memory_limit: object = None
+    device: object = None
+    require_gpu: object = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    limit: Limit
+    device: object
+    device_setting: str
+    require_gpu: bool
+
+
+def session_settings(keywords: Keywords, options: Mapping[str, str]) -> Settings:
+    device_setting, device = _first("device", keywords.device, options, ("device_id",))
+    return Settings(
+        limit=_memory_limit(keywords.memory_limit, options),
+        device=device,
+        device_setting=device_setting,
+        require_gpu=_switch("require_gpu", keywords.require_gpu, default=False),
+    )
+
+
+def process_limit() -> Limit:
+    setting, value = _first("process_limit", None, {}, ())
+    return parse_process_limit(value, setting)
+
+
+def parse_process_limit(value: object, setting: str) -> Limit:
+    limit = parse_limit("none" if value is None else value, setting)
+    if not limit.explicit and not limit.unlimited:
+        raise ValueError(f'{setting} cannot be "auto". Write it like "6GiB", "50%" or "none".')
+    return limit
+
+
+def guard_enabled() -> bool:
+    return _switch("guard", None, default=True)
+
+
+def _memory_limit(keyword: object, options: Mapping[str, str]) -> Limit:
+    setting, value = _first("memory_limit", keyword, options, LIMIT_OPTIONS)
+    if setting in LIMIT_OPTIONS and value in _UNLIMITED_OPTION_VALUES:
+        value = "none"
+    return parse_limit("auto" if value is None else value, setting)
+
+
+def _switch(name: str, keyword: object, *, default: bool) -> bool:
+    setting, value = _first(name, keyword, {}, ())
+    if value is None:
+        return default
+    text = str(value).lower()
+    if text not in _TRUE + _FALSE:
+        raise ValueError(f"{setting}={value!r} is neither true nor false. Write 1 or 0.")
+    return text in _TRUE
+
+
+def _first(
+    name: str, keyword: object, options: Mapping[str, str], option_names: tuple[str, ...]
+) -> tuple[str, object]:
+    """The setting that applies, and its value; None if it is not set anywhere."""
+    given = [(option, options[option]) for option in option_names if option in options]
+    if keyword is not None:
+        for option, value in given:
+            if value != str(keyword):
+                log.info("%s=%r overrides the provider option %s=%s", name, keyword, option, value)
+        return name, keyword
+    if given:
+        return given[0]
+    variable = f"ORTROCM_{name.upper()}"
+    value = unquoted(os.environ.get(variable, ""))
+    return (variable, value) if value else (name, None)

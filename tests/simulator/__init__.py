@@ -1,0 +1,1 @@
+"""A Linux host with AMD GPUs, made up well enough for the real ONNX Runtime and rocm_smi."""

@@ -1,0 +1,101 @@
+"""Compiles the stand-in libraries for the ONNX Runtime that is installed."""
+
+import fcntl
+import functools
+import hashlib
+import importlib.util
+import re
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+SOURCES = Path(__file__).parent / "native"
+CACHE = Path(__file__).parents[2] / "build" / "simulator"
+
+HIP = "libamdhip64.so.7"
+# File: the symbols it exports as "return 0", its source, and the stand-ins it links to.
+LIBRARIES = {
+    HIP: (r"_*hip[A-Z]", "hip.cpp", ()),
+    "libhipblas.so.3": (r"hipblas|rocblas", "blas.cpp", (HIP,)),
+    "libMIOpen.so.1": (r"miopen", "client.cpp", (HIP,)),
+    "libhipfft.so.0": (r"hipfft", None, ()),
+    "libroctracer64.so.4": (r"roctracer", None, ()),
+    "libmigraphx_gpu.so": (None, "migraphx_gpu.cpp", (HIP,)),
+    "libmigraphx_c.so.3": (r"migraphx", "migraphx_c.cpp", (HIP,)),
+    "libframework.so": (None, "client.cpp", (HIP,)),
+    "amdsmi/libamd_smi.so": (r"amdsmi|goamdsmi", "amd_smi.cpp", ()),
+    # What a PyTorch wheel brings: HIP under another soname, and libraries linked to that.
+    "bundled/libamdhip64.so": (r"_*hip[A-Z]", "hip.cpp", ()),
+    "bundled/libMIOpen.so": (None, "client.cpp", ("bundled/libamdhip64.so",)),
+}
+
+
+def provider_library():
+    return next(_package_files("onnxruntime", "capi/libonnxruntime_providers_[rm]*.so"), None)
+
+
+def distribution():
+    """`rocm`, `migraphx` or `cpu`."""
+    library = provider_library()
+    return library.stem.rpartition("_")[2] if library else "cpu"
+
+
+@functools.cache
+def stand_ins():
+    """The folder of stand-in libraries, built on first use."""
+    inputs = [*sorted(SOURCES.iterdir()), Path(__file__)]
+    key = b"".join(path.read_bytes() for path in inputs)
+    key += repr([provider_library(), *_amdsmi_wrapper()]).encode()
+    folder = CACHE / hashlib.sha256(key).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "done").open("a+") as done:
+        fcntl.flock(done, fcntl.LOCK_EX)
+        if not (folder / "done").read_text():
+            wanted = _wanted_symbols()
+            for name, recipe in LIBRARIES.items():
+                _compile(folder, name, wanted, *recipe)
+            done.write(sys.executable)
+    return folder
+
+
+def _package_files(package, pattern):
+    spec = importlib.util.find_spec(package)
+    return Path(spec.origin).parent.glob(pattern) if spec else iter(())
+
+
+def _amdsmi_wrapper():
+    return _package_files("amdsmi", "amdsmi_wrapper.py")
+
+
+def _wanted_symbols():
+    """Name to symbol version, for all that the real binaries and wrappers bind."""
+    wanted = {}
+    if library := provider_library():
+        listing = subprocess.check_output(["nm", "-D", "--undefined-only", library], text=True)
+        wanted.update(re.findall(r" U (\w+)@?(\S*)", listing))
+    for wrapper in _amdsmi_wrapper():
+        wanted.update(dict.fromkeys(re.findall(r"\.so'\]\.(\w+)", wrapper.read_text()), ""))
+    return wanted
+
+
+def _compile(folder, name, wanted, pattern, source, links):
+    output = folder / name
+    output.parent.mkdir(exist_ok=True)
+    symbols = [symbol for symbol in wanted if pattern and re.match(pattern, symbol)]
+    stubs = output.with_suffix(".stubs.cpp")
+    stub = 'extern "C" __attribute__((weak)) int {}() {{ return 0; }}\n'
+    stubs.write_text("".join(map(stub.format, symbols)))
+    command = ["c++", "-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-o", output, stubs]
+    command += [f"-Wl,-soname,{output.name},-rpath,$ORIGIN,-Bsymbolic-functions"]
+    command += [f"-DCOPY={int(name.startswith('bundled'))}"]
+    command += [SOURCES / source] if source else []
+    command += [folder / link for link in links]
+    versions = defaultdict(str)
+    for symbol in filter(wanted.get, symbols):
+        versions[wanted[symbol]] += f"{symbol}; "
+    if versions:
+        script = output.with_suffix(".map")
+        script.write_text("".join(f"{v} {{ global: {names}}};\n" for v, names in versions.items()))
+        command += [f"-Wl,--version-script,{script}"]
+    subprocess.run([*command, "-ldl"], check=True)

@@ -1,0 +1,76 @@
+// The kernel's side of the stand-in HIP: who holds what, across processes, and the sysfs counters.
+#pragma once
+
+#include <signal.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <mutex>
+#include <string>
+
+#include "state.h"
+
+// Held by one thread of one process at a time.
+class HostLock {
+ public:
+  HostLock() : thread_lock_(mutex()) { flock(file(), LOCK_EX); }
+  ~HostLock() { flock(file(), LOCK_UN); }
+
+ private:
+  static std::mutex& mutex() {
+    static std::mutex instance;
+    return instance;
+  }
+  static int file() {
+    static int instance = open("/dev/simulator", O_RDONLY | O_CLOEXEC);
+    return instance;
+  }
+  std::lock_guard<std::mutex> thread_lock_;
+};
+
+// One write of a fixed width, so that a reader never sees an empty file.
+static void write_counter(const std::string& path, int64_t value, int flags = 0) {
+  int file = open(path.c_str(), O_WRONLY | flags, 0644);
+  if (file < 0) return;
+  char text[32];
+  if (write(file, text, snprintf(text, sizeof text, "%020ld\n", value)) < 0) perror("counter");
+  close(file);
+}
+
+static void add_usage(Process& process, int node, int64_t bytes) {
+  Gpu& gpu = driver().gpus[node];
+  process.held[node] += bytes;
+  gpu.peak = std::max<int64_t>(gpu.peak, gpu.held += bytes);
+  int64_t card_used = 0;
+  for (Gpu& other : driver().gpus)
+    if (!strcmp(other.counter, gpu.counter))
+      card_used += other.held + other.other_compute + other.graphics;
+  write_counter(gpu.counter, card_used);
+  std::string folder = "/sys/class/kfd/kfd/proc/" + std::to_string(process.pid);
+  mkdir(folder.c_str(), 0755);
+  write_counter(folder + "/vram_" + std::to_string(gpu.gpu_id), process.held[node], O_CREAT);
+}
+
+static void release_dead_processes() {
+  for (Process& process : driver().processes) {
+    if (!process.pid || kill(process.pid, 0) == 0 || errno != ESRCH) continue;
+    for (int node = 0; node < 8; ++node)
+      if (process.held[node]) add_usage(process, node, -process.held[node]);
+    process.pid = 0;
+  }
+}
+
+static Process& register_process() {
+  HostLock lock;
+  release_dead_processes();
+  auto& all = driver().processes;
+  Process& slot = *std::find_if(all, std::end(all), [](Process& p) { return !p.pid; });
+  slot.pid = getpid();
+  return slot;
+}
+
+// As in KFD, graphics memory is not subtracted.
+static int64_t available(const Gpu& gpu) { return gpu.total - gpu.held - gpu.other_compute; }

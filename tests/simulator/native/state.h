@@ -1,0 +1,54 @@
+// The stand-in driver's state, shared by all processes on the host. driver.py mirrors it.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdint>
+
+using Number = std::atomic<int64_t>;
+
+struct Gpu {
+  char address[128], uuid[128], name[128], arch[128], counter[128];
+  Number gpu_id, render_minor, total, integrated;
+  // Set by tests.
+  Number other_compute, graphics;
+  Number rejected;  // HIP fails to create this device
+  Number gemm_us;   // how long each GEMM keeps the GPU busy
+  // Seen by the driver.
+  Number held, peak, allocations, selections, gemms;
+};
+
+struct Process {
+  Number pid, held[8];
+};
+
+struct Driver {
+  // Faults.
+  Number mem_info_error;  // hipMemGetInfo returns this code
+  Number mem_info_free;   // unless -1, it reports this as free
+  Number mem_info_delay_ms;
+  Number failing_allocation;  // hipMalloc number N from now fails...
+  Number failures_in_a_row;   // ...and this many in all
+  Number blas_error, stream_error;
+  Number bare_allocations;  // hipMalloc is malloc alone, to time what sits above it
+  Number skip_arithmetic;
+  // Seen by the driver.
+  Number starts, bytes_to_device, bytes_to_host, host_spills, bad_frees;
+  Number calls_after_fork, calls_at_exit, calls_by_copy[2];
+  Number gpu_count;
+  Gpu gpus[8];
+  Process processes[128];
+};
+
+static Driver& driver() {
+  static Driver* state = [] {
+    int file = open("/dev/simulator", O_RDWR | O_CLOEXEC);
+    void* memory = mmap(nullptr, sizeof(Driver), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    close(file);
+    return static_cast<Driver*>(memory);
+  }();
+  return *state;
+}
