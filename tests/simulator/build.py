@@ -4,6 +4,7 @@ import fcntl
 import functools
 import hashlib
 import importlib.util
+import os
 import re
 import subprocess
 import sys
@@ -44,6 +45,8 @@ def distribution():
 @functools.cache
 def stand_ins():
     """The folder of stand-in libraries, built on first use."""
+    if inherited := os.environ.get("SIMULATOR_LIBRARIES"):
+        return Path(inherited)
     inputs = [*sorted(SOURCES.iterdir()), Path(__file__)]
     key = b"".join(path.read_bytes() for path in inputs)
     key += repr([provider_library(), *_amdsmi_wrapper()]).encode()

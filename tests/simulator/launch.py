@@ -59,6 +59,7 @@ def simulated(host, command, *, env=None, libraries=(), hip=True, shm="rw", memi
             **{name: value for name, value in os.environ.items() if not _is_setting(name)},
             "LD_LIBRARY_PATH": ":".join(map(str, [*libraries, *([stand_ins()] if hip else [])])),
             "SIMULATED_HOST": host,
+            "SIMULATOR_LIBRARIES": str(stand_ins()),
             **(env or {}),
         }
         arguments = ["unshare", "-Urm", "sh", "-c", _ENTER, "sh", folder, shm, *command]

@@ -51,7 +51,7 @@ def _import() -> Any:
     # Without its library the package prints on stdout as it is imported, so look first.
     name = f"{libraries.AMD_SMI}.so"
     *configured, default = libraries.rocm_folders()
-    folders = [*configured, "", Path(spec.origin).parent, default]
+    folders = [*configured, "", str(Path(spec.origin).parent), default]
     messages = []
     for folder in folders:
         try:

@@ -12,6 +12,7 @@ DXG = "/dev/dxg"
 FORKED = (
     "this process was forked after HIP had started in its parent, and HIP does not survive that"
 )
+FORK_ADVICE = "Fork before the first session, or use the spawn or forkserver start method."
 
 _listed: list[_native.HipDevice] | None = None
 _forked = False

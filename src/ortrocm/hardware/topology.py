@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from dataclasses import dataclass
 
 from ortrocm.hardware import sysfs
@@ -12,9 +13,7 @@ NO_UUID = "GPU-XX"
 _VRAM_HEAPS = (1, 2)
 _NAME_TABLES = ("/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu.ids")
 # KFD has no flag for an APU, and before Linux 6.10 its memory looks like a small card's.
-_APU_ARCHES = frozenset(
-    f"gfx{name}" for name in ["902", "909", "90c", "1013", "1033", "1035", "1036", "1037", "1103", "1150", "1151", "1152", "1153"]
-)
+_APU_ARCH = re.compile(r"gfx(90[29c]|1013|103[3567]|1103|115.)")
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ def _read_node(folder: str, fields: dict[str, int]) -> Node:
         uuid=f"GPU-{unique_id:016x}" if unique_id else NO_UUID,
         name=_name(card) or f"AMD GPU {arch}",
         arch=arch,
-        integrated=arch in _APU_ARCHES or (vram is not None and size > 1.5 * vram),
+        integrated=bool(_APU_ARCH.fullmatch(arch)) or (vram is not None and size > 1.5 * vram),
         gpu_id=sysfs.optional_number(f"{folder}/gpu_id") or 0,
         render_minor=minor,
         card=card,

@@ -1,12 +1,11 @@
 """An IOBinding whose copies to the GPU count as its session's."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import onnxruntime
 
-from ortrocm.runtime.arena import element_count
+from ortrocm.runtime.arena import input_size, shape_size
 
 
 class IOBinding(onnxruntime.IOBinding):  # type: ignore[misc]
@@ -17,11 +16,11 @@ class IOBinding(onnxruntime.IOBinding):  # type: ignore[misc]
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         self._charged(super().bind_cpu_input, name, arr_on_cpu)
-        self._input_sizes[name] = element_count([arr_on_cpu])
+        self._input_sizes[name] = input_size([arr_on_cpu])
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
         self._charged(super().bind_ortvalue_input, name, ortvalue)
-        self._input_sizes[name] = element_count([ortvalue])
+        self._input_sizes[name] = input_size([ortvalue])
 
     def bind_input(
         self,
@@ -34,14 +33,14 @@ class IOBinding(onnxruntime.IOBinding):  # type: ignore[misc]
     ) -> None:
         arguments = (name, device_type, device_id, element_type, shape, buffer_ptr)
         self._charged(super().bind_input, *arguments)
-        self._input_sizes[name] = math.prod(shape)
+        self._input_sizes[name] = shape_size(shape)
 
     def clear_binding_inputs(self) -> None:
         super().clear_binding_inputs()
         self._input_sizes.clear()
 
 
-def input_size(binding: Any) -> int:
+def bound_input_size(binding: Any) -> int:
     if isinstance(binding, IOBinding):
         return sum(binding._input_sizes.values())
-    return element_count(getattr(binding, "_numpy_obj_references", {}).values())
+    return input_size(getattr(binding, "_numpy_obj_references", {}).values())

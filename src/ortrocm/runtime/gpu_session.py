@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ortrocm.hardware import hip
 from ortrocm.planning.plan import Plan
-from ortrocm.runtime import arena, out_of_memory, process_limit
+from ortrocm.runtime import out_of_memory, process_limit
+from ortrocm.runtime.arena import Arena
 from ortrocm.runtime.gate import Gate
 from ortrocm.runtime.options import Options
 from ortrocm.runtime.out_of_memory import Shortage
@@ -22,9 +23,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-
-# How far the arena may outgrow what the largest input needed before it is trimmed regardless.
-_TOLERATED_GROWTH = 1.5
 
 _open_sessions: "weakref.WeakValueDictionary[int, GpuSession]" = weakref.WeakValueDictionary()
 # Sessions that run short take turns, or each would take what the other has just freed.
@@ -44,56 +42,48 @@ class Setup:
 class GpuSession:
     def __init__(self, setup: Setup, gate: Gate) -> None:
         self.setup = setup
-        self.native: Any = None
         self._gate = gate
+        self._arena: Arena | None = None  # while there is a native session
         self._account = setup.account
         self._charged: Callable[..., Any] = setup.account.call if setup.account else _call
         self._hip = hip.library()
-        self._largest_input = -1  # since the last trim
-        self._ceiling = 0.0
 
     def open(self, create: Callable[[], Any]) -> None:
-        self.native = self._attempt(create, (), repeatable=True)
+        native = self._attempt(create, (), repeatable=True)
+        self._arena = Arena(native, self.setup.device_index, self._account)
         self._hip.clear_error()  # without the guard, the provider's own failed query leaves one
         _open_sessions[id(self)] = self
 
     def run(self, call: Callable[..., T], args: tuple[Any, ...], size: int, repeatable: bool) -> T:
-        """`size` is the number of input elements. The caller is inside the gate."""
-        account = self._account
-        if size <= self._largest_input and not (account and account.held > self._ceiling):
+        """`size` comes from `input_size`. The caller is inside the gate."""
+        arena = self._arena if self.setup.compact else None
+        if arena and arena.suits(size):
             return self._attempt(call, args, repeatable)
-
-        outgrown = account.held if account and size <= self._largest_input else 0
-        if self.setup.compact:
-            self.trim()
         if not repeatable and process_limit.current().explicit:
             self._trim_idle_neighbours()  # there will be no second try
-        result = self._attempt(call, args, repeatable)
-        self._largest_input = max(self._largest_input, size)
-        if account:
-            self._ceiling = max(self._ceiling, outgrown, _TOLERATED_GROWTH * account.held)
-        return result
+        with arena.refitted(size, with_spare=repeatable) if arena else contextlib.nullcontext():
+            return self._attempt(call, args, repeatable)
 
     def bind(self, call: Callable[..., T], args: tuple[Any, ...]) -> T:
         return self._attempt(call, args, repeatable=True)
 
     def trim(self) -> None:
-        if (native := self.native) is not None and self.setup.trimmable:
-            self._largest_input = -1
-            self._charged(arena.trim, (native, self.setup.device_index))
+        if (arena := self._arena) and self.setup.trimmable:
+            arena.trim()
 
     def close(self) -> None:
         """Call it once the session has dropped its own references to the native one."""
         _open_sessions.pop(id(self), None)
-        if self.native is None:
+        if self._arena is None:
             return
         # Whatever keeps the native session or its arena alive then keeps as little as possible.
         with contextlib.suppress(Exception):
             self.trim()
-        self.native = None
+        self._arena.native = None
+        self._arena = None
         if self._account and self._account.held:
             log.warning(
-                "%s stay on %s until the IOBindings and OrtValues made from the session are deleted",
+                "%s stay on %s until the session's IOBindings and OrtValues are deleted",
                 format_size(self._account.held),
                 self.setup.plan.device,
             )
@@ -120,7 +110,7 @@ class GpuSession:
 
     def _shortage(self, error: Exception) -> Shortage | None:
         # The frames hold a half-made native session, and with it its memory.
-        if self.native is None:
+        if self._arena is None:
             traceback.clear_frames(error.__traceback__)
         shortage = out_of_memory.recognise(error, self._account)
         if shortage:
@@ -175,12 +165,12 @@ class MigraphxSession(GpuSession):
 
     def _recover(self, shortage: Shortage) -> None:
         self.trim()
-        if shortage.in_library and self.native is not None:
-            previous, self.native = self.native, None
+        if shortage.in_library and self._arena:
+            previous, self._arena = self._arena, None
             try:
                 self.open(self._recreate)
             finally:
-                self.native = self.native or previous
+                self._arena = self._arena or previous
 
 
 def open_sessions() -> list[GpuSession]:

@@ -23,7 +23,7 @@ def engage(providers: tuple[str, ...], device_index: int) -> str | None:
     """Returns why the guard cannot take effect, or None once it has."""
     with _lock:
         if not _proved:
-            gauges = [gpu.node and gauge_of(gpu.node) for gpu in survey().gpus]
+            gauges = [gauge_of(gpu.node) if gpu.node else None for gpu in survey().gpus]
             _guard.install(hip.library(), gauges, _ESSENTIAL + _HELPERS, _THREAD_STARTER)
         for provider in providers:
             if provider not in _proved and (problem := _prove(provider, device_index)):

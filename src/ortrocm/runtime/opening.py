@@ -14,9 +14,10 @@ from onnxruntime.capi.onnxruntime_inference_collection import check_and_normaliz
 from ortrocm.errors import CpuFallbackWarning, OrtRocmError, ProviderError, warn
 from ortrocm.hardware.device import parse_device
 from ortrocm.planning.plan import Plan
-from ortrocm.runtime import arena, options, preparation
+from ortrocm.runtime import options, preparation
 from ortrocm.runtime.gate import Gate
 from ortrocm.runtime.gpu_session import GpuSession, MigraphxSession, Setup
+from ortrocm.runtime.memory_patterns import without_memory_patterns
 from ortrocm.runtime.options import CPU, MIGRAPHX, Options
 from ortrocm.runtime.preparation import GpuUnavailable
 from ortrocm.runtime.providers import HOST_PROVIDERS, Choice, choose
@@ -146,7 +147,7 @@ def _open_on_amd(session: Any, choice: Choice, wanted: Settings, gate: Gate) -> 
 
 def _make_native_on_amd(session: Any, setup: Setup) -> Any:
     callers = session._sess_options_initial
-    adjust = arena.without_memory_patterns if setup.compact else contextlib.nullcontext
+    adjust = without_memory_patterns if setup.compact else contextlib.nullcontext
     with adjust(callers) as session_options:
         session._make_native(setup.providers, session_options)
     options.correct_report(session._provider_options, setup.plan.limit)
@@ -157,7 +158,7 @@ def _check_foreign(session: Any, wanted: Settings) -> None:
     provider = accelerator(session)
     if not provider:
         raise GpuUnavailable(
-            "ONNX Runtime could not start the provider; its log names the missing library or device."
+            "ONNX Runtime could not start the provider; its log names what is missing."
         )
     ignored = [wanted.limit.setting] * wanted.limit.explicit
     ignored += [wanted.device_setting] * (wanted.device is not None)

@@ -96,7 +96,7 @@ def option_error(error: Exception, providers: Mapping[str, Options]) -> ValueErr
     if match[1].startswith("Failed"):
         wanted = "kNextPowerOfTwo or kSameAsRequested" if "strategy" in name else "a number, 0 or 1"
         return ValueError(
-            f"{provider} cannot read its option {name}={providers[provider][name]!r}. Give {wanted}."
+            f"{provider} cannot read {name}={providers[provider][name]!r}. Give {wanted}."
         )
     close = difflib.get_close_matches(name, _ALL_NAMES - {name}, n=1)
     return ValueError(

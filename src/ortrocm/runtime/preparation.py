@@ -83,10 +83,7 @@ def prepare(choice: Choice, wanted: Settings, session_options: Any) -> Setup:
 
 def _start(providers: tuple[str, ...], wanted: Settings) -> None:
     if hip.forked():
-        raise ProviderError(
-            f"Cannot make a GPU session: {hip.FORKED}. Use the spawn or forkserver start method, "
-            "or fork before the first session."
-        )
+        raise ProviderError(f"Cannot make a GPU session: {hip.FORKED}. {hip.FORK_ADVICE}")
     found = survey()
     if not found.gpus:
         # Programs written for one GPU pass device_id 0 without meaning a particular one.

@@ -16,7 +16,7 @@ from ortrocm.hardware import hip
 from ortrocm.hardware.device import Device
 from ortrocm.planning.plan import MemoryUsage, Plan
 from ortrocm.runtime import binding, metadata, opening
-from ortrocm.runtime.arena import element_count
+from ortrocm.runtime.arena import input_size
 from ortrocm.runtime.gate import Gate
 from ortrocm.runtime.gpu_session import GpuSession
 from ortrocm.runtime.options import CPU, Options
@@ -79,7 +79,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         return self.__run(super().run_with_ort_values, arguments, input_dict_ort_values)
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
-        size = binding.input_size(iobinding)
+        size = binding.bound_input_size(iobinding)
         self.__run_once(super().run_with_iobinding, (iobinding, run_options), size)
 
     def run_with_ortvaluevector(
@@ -197,7 +197,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         gate.enter()
         try:
             gpu, plan = self.__gpu, self.plan
-            return gpu.run(call, args, element_count(feed.values()), True) if gpu else call(*args)
+            return gpu.run(call, args, input_size(feed.values()), True) if gpu else call(*args)
         except EPFail as error:
             if not self.__may_fall_back or plan.provider == CPU:
                 raise
@@ -253,7 +253,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             if session.__gpu and not isinstance(session._sess, Unusable):
                 # Destroying it would call HIP and wait for threads that do not exist either.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._sess))
-                reason = f"Cannot use this session: {hip.FORKED}. Fork before the first session, or use the spawn or forkserver start method."
+                reason = f"Cannot use this session: {hip.FORKED}. {hip.FORK_ADVICE}"
                 session.__retire(Unusable(reason, ProviderError))
                 session.__gpu = None
 
