@@ -51,7 +51,7 @@ def parse_limit(value: object, setting: str) -> Limit:
     def refuse(reason: str) -> ValueError:
         return ValueError(f"{setting}={value!r} {reason}. {_SPELLINGS}")
 
-    text = unquoted(str(value)).lower()
+    text = " ".join(unquoted(str(value)).lower().split())
     if text in ("auto", "none"):
         return Limit(setting, unlimited=text == "none")
     if "," in text:

@@ -24,6 +24,8 @@ LIBRARIES = {
     "libroctracer64.so.4": (r"roctracer", None, ()),
     "libmigraphx_gpu.so": (None, "migraphx_gpu.cpp", (HIP,)),
     "libmigraphx_c.so.3": (r"migraphx", "migraphx_c.cpp", (HIP,)),
+    "libep_fail.so": (None, "ep_fail.cpp", ()),
+    "libinterposer.so": (None, "interposer.cpp", ()),
     "libframework.so": (None, "client.cpp", (HIP,)),
     "amdsmi/libamd_smi.so": (r"amdsmi|goamdsmi", "amd_smi.cpp", ()),
     # What a PyTorch wheel brings: HIP under another soname, and libraries linked to that.
@@ -58,6 +60,8 @@ def stand_ins():
             wanted = _wanted_symbols()
             for name, recipe in LIBRARIES.items():
                 _compile(folder, name, wanted, *recipe)
+            (folder / "libamdhip64.so").unlink(missing_ok=True)
+            (folder / "libamdhip64.so").symlink_to(HIP)  # ahead of any real one on this machine
             done.write(sys.executable)
     return folder
 
@@ -90,7 +94,9 @@ def _compile(folder, name, wanted, pattern, source, links):
     stub = 'extern "C" __attribute__((weak)) int {}() {{ return 0; }}\n'
     stubs.write_text("".join(map(stub.format, symbols)))
     command = ["c++", "-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-o", output, stubs]
-    command += [f"-Wl,-soname,{output.name},-rpath,$ORIGIN,-Bsymbolic-functions"]
+    command += [
+        f"-Wl,-soname,{output.name},-rpath,$ORIGIN,--disable-new-dtags,-Bsymbolic-functions"
+    ]
     command += [f"-DCOPY={int(name.startswith('bundled'))}"]
     command += [SOURCES / source] if source else []
     command += [folder / link for link in links]

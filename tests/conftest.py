@@ -1,0 +1,62 @@
+"""Runs each test that is marked `host` in a pytest process of its own, on that simulated host."""
+
+import functools
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.simulator import launch, parts
+from tests.simulator.build import distribution
+from tests.simulator.driver import Driver
+
+TIMEOUT = 240
+
+
+def pytest_collection_modifyitems(config, items):
+    build = distribution()
+    for_others = [item for item in items if build not in _builds(item, default=[build])]
+    config.hook.pytest_deselected(items=for_others)
+    items[:] = [item for item in items if item not in for_others]
+    for item in items:
+        if item.get_closest_marker("host") and "SIMULATED_HOST" not in os.environ:
+            item.setup = lambda: None  # fixtures belong to the inner process
+            item.runtest = functools.partial(_run_on_host, item)
+
+
+@pytest.fixture
+def driver():
+    return Driver.attach()
+
+
+def _builds(item, default):
+    marker = item.get_closest_marker("builds")
+    return marker.args if marker else default
+
+
+def _run_on_host(item):
+    if reason := launch.unavailable():
+        pytest.skip(reason)
+    if "rocm" in _builds(item, ()) and distribution() == "rocm" and not parts.rocm_smi("system"):
+        pytest.skip("the ROCm provider needs librocm_smi64 (Debian: librocm-smi-dev)")
+    marker = item.get_closest_marker("host")
+    options = {"env": {}, **marker.kwargs}
+    if prepare := options.pop("prepare", None):
+        options.update(prepare())
+    options["env"] = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **options["env"]}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", item.nodeid]
+    with launch.simulated(*marker.args, command, **options) as process:
+        result = subprocess.run(
+            **process,
+            cwd=item.config.rootpath,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=TIMEOUT,
+        )
+    if result.returncode == 0 and (skip := re.search(r"SKIPPED \S+ \S+ (.*)", result.stdout)):
+        pytest.skip(skip[1])
+    if result.returncode != 0 or "1 passed" not in result.stdout:
+        pytest.fail(f"exit status {result.returncode}\n{result.stdout}", pytrace=False)

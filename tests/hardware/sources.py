@@ -1,0 +1,38 @@
+"""Options for the `host` marker that decide which SMI libraries a test finds."""
+
+import importlib.util
+
+import pytest
+
+from tests.simulator import parts
+from tests.simulator.build import stand_ins
+
+needs_rocm_smi = pytest.mark.skipif(
+    not parts.rocm_smi("system"), reason="needs librocm_smi64 (Debian: librocm-smi-dev)"
+)
+
+
+def with_rocm_smi(release):
+    def prepare():
+        if not (library := parts.rocm_smi(release)):
+            pytest.skip(f"needs the {release} rocm_smi; see docs/testing.md")
+        return {"libraries": [] if release == "system" else [library.parent]}
+
+    return prepare
+
+
+def smi_libraries(*, rocm_smi, amdsmi):
+    def prepare():
+        if not importlib.util.find_spec("amdsmi"):
+            pytest.skip("needs the amdsmi package")
+        # The loader stops at an empty file, and so never reaches a real library.
+        broken = stand_ins() / "broken"
+        broken.mkdir(exist_ok=True)
+        for ending in ("", ".1", ".5", ".6", ".7"):
+            (broken / f"librocm_smi64.so{ending}").touch()
+        return {"libraries": [broken] * (not rocm_smi) + [stand_ins() / "amdsmi"] * amdsmi}
+
+    return prepare
+
+
+ONLY_AMDSMI = smi_libraries(rocm_smi=False, amdsmi=True)

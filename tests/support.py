@@ -1,0 +1,89 @@
+"""Helpers for tests."""
+
+import concurrent.futures
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.simulator.build import distribution
+from tests.simulator.hosts import HOSTS
+from tests.simulator.tree import card_folder
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+ROCM = "ROCMExecutionProvider"
+MIGRAPHX = "MIGraphXExecutionProvider"
+AMD = MIGRAPHX if distribution() == "migraphx" else ROCM
+
+host = pytest.mark.host
+builds = pytest.mark.builds
+amd_builds = builds("rocm", "migraphx")
+NO_GUARD = {"ORTROCM_GUARD": "0"}
+with_and_without_guard = pytest.mark.parametrize(
+    "guarded",
+    [
+        pytest.param(True, id="guard", marks=host("radeon")),
+        pytest.param(False, id="no-guard", marks=host("radeon", env=NO_GUARD)),
+    ],
+)
+
+
+def on(name, *values, **options):
+    """A parameter set that runs on its own host."""
+    return pytest.param(*values, marks=host(name, **options), id=name)
+
+
+def gpus():
+    """The GPUs of the host that this test runs on."""
+    return HOSTS[os.environ["SIMULATED_HOST"]].gpus
+
+
+def card_file(name, node=0):
+    return Path(card_folder(gpus()[node]), name)
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def in_forked_child(function):
+    """Returns what `function` returns, or the exception it raises. A hang ends in a failure."""
+    read, write = os.pipe()
+    if (pid := os.fork()) == 0:
+        signal.alarm(10)
+        try:
+            outcome = function()
+        except BaseException as error:
+            outcome = error
+        os.write(write, pickle.dumps(outcome))
+        os._exit(0)
+    os.close(write)
+    with open(read, "rb") as pipe:
+        data = pipe.read()
+    assert os.waitpid(pid, 0)[1] == 0
+    return pickle.loads(data)
+
+
+def in_threads(function, count):
+    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+        return list(pool.map(function, range(count)))
+
+
+def run(*command, **options):
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+
+
+def python(code, **options):
+    """Runs code in a new interpreter, which must succeed."""
+    result = run(sys.executable, "-c", code, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def cli(*arguments, **options):
+    return run(sys.executable, "-m", "ortrocm", *arguments, **options)

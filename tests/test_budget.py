@@ -1,0 +1,44 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ortrocm import MemoryInfo
+from ortrocm.planning.budget import compute_budget
+from ortrocm.sizes import GIB, MIB, parse_limit
+from tests.properties import seeded
+
+
+def budget(limit, free, total=16 * GIB):
+    memory = None if free is None else MemoryInfo(free, total, total - free, "hip", ())
+    return compute_budget(parse_limit(limit, "memory_limit"), memory)
+
+
+def test_auto_is_free_memory_less_headroom():
+    assert budget("auto", 10 * GIB).limit == 10 * GIB - 512 * MIB
+    assert budget("auto", 1000 * MIB).limit == 900 * MIB
+
+
+def test_a_share_is_of_total_memory():
+    assert budget("25%", 10 * GIB).limit == 4 * GIB
+
+
+def test_a_limit_above_what_is_free_is_lowered_and_says_so():
+    lowered = budget("75%", 10 * GIB)
+    assert lowered.steps[-1] == (
+        "limit: 75% of 16 GiB = 12 GiB (memory_limit), "
+        "lowered to 10 GiB free - 512 MiB headroom = 9.5 GiB"
+    )
+
+
+def test_with_no_reading_only_bytes_apply():
+    limits = [budget(limit, None).limit for limit in ("6GiB", "50%", "auto", "none")]
+    assert limits == [6 * GIB, None, None, None]
+
+
+@seeded
+@given(free=st.integers(0, 16 * GIB), asked=st.integers(MIB, 32 * GIB))
+def test_a_limit_is_the_lesser_of_the_request_and_auto(free, asked):
+    auto, explicit = budget("auto", free).limit, budget(asked, free)
+    assert max(0.9 * free, free - 512 * MIB) <= auto <= free
+    assert explicit.limit == min(asked, auto)
+    assert explicit.lowered == (asked > auto)
+    assert budget("none", free).limit is None
