@@ -1,5 +1,5 @@
 // The part of HIP and rocm_smi that ortrocm calls, declared here so that it builds without ROCm.
-// tests/native/declarations.cpp checks this file against AMD's headers.
+// tests/hardware/declarations.cpp checks this file against AMD's headers.
 #pragma once
 
 #include <cstddef>

@@ -7,10 +7,11 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 
-def model(nodes, shape, weights=()):
+def model(nodes, shape, weights=(), inputs=()):
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in "xy")
-    graph = helper.make_graph(nodes, "test", [x], [y], weights)
-    opsets = [helper.make_opsetid("", 17)]
+    graph = helper.make_graph(nodes, "test", [x, *inputs], [y], weights)
+    domains = {"", *(node.domain for node in nodes)}
+    opsets = [helper.make_opsetid(domain, 1 if domain else 17) for domain in sorted(domains)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
 
 
@@ -63,3 +64,8 @@ def workload(name, seed=0):
 
 
 WORKLOADS = ("matmul_growing", "minilm_growing", "minilm_random")
+
+
+def mebibytes(size):
+    """An input of this many MiB for `chain(256)`."""
+    return blank_rows(size * 1024, 256)

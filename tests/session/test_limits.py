@@ -1,0 +1,262 @@
+"""Limits, and what happens at them."""
+
+import contextlib
+import functools
+import pickle
+import queue
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
+
+import ortrocm
+from ortrocm.sizes import GIB, MIB
+from tests import measure, models
+from tests.models import WORKLOADS, chain, mebibytes, rows, workload
+from tests.simulator import clients
+from tests.support import (
+    AMD,
+    NO_GUARD,
+    ROCM,
+    amd_builds,
+    builds,
+    card_file,
+    host,
+    in_threads,
+    with_and_without_guard,
+)
+
+
+@pytest.fixture(autouse=True)
+def no_arithmetic(driver):
+    driver.skip_arithmetic = 1
+
+
+@builds("rocm")
+@with_and_without_guard
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_limit_does_not_break_a_job_that_fits(name, guarded, driver):
+    job = workload(name)
+    limit = int(1.15 * measure.true_need(driver, *job))
+    limited = functools.partial(ortrocm.InferenceSession, memory_limit=limit)
+    assert max(measure.peaks(driver, limited, *job)) <= limit
+    with pytest.raises((Fail, RuntimeException), match="smaller than requested"):
+        measure.peaks(driver, functools.partial(measure.stock_session, gpu_mem_limit=limit), *job)
+
+
+@builds("rocm")
+@with_and_without_guard
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_with_no_limit_given(name, guarded, driver):
+    model, feeds = workload(name)
+    peak = max(measure.peaks(driver, ortrocm.InferenceSession, model, feeds))
+    assert peak <= max(measure.peaks(driver, measure.stock_session, model, feeds))
+    assert not guarded or peak <= 1.25 * measure.true_need(driver, model, feeds)
+
+
+@builds("rocm")
+@host("radeon")
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_no_driver_allocation_once_shapes_repeat(name, driver):
+    model, feeds = workload(name)
+    session = ortrocm.InferenceSession(model)
+    counts = []
+    for _ in range(2):
+        for feed in feeds:
+            session.run(None, feed)
+        counts.append(driver.gpu.allocations)
+    assert counts[0] == counts[1]
+
+
+def expanding_model():
+    """Its memory depends on the value of `count`, which its inputs' shapes do not show."""
+    width = numpy_helper.from_array(np.array([256]), "width")
+    nodes = [
+        helper.make_node("Concat", ["count", "width"], ["shape"], axis=0),
+        helper.make_node("Expand", ["x", "shape"], ["wide"]),
+        helper.make_node("Relu", ["wide"], ["y"]),
+    ]
+    count = helper.make_tensor_value_info("count", helper.TensorProto.INT64, [1])
+    return models.model(nodes, [None, 256], [width], inputs=[count])
+
+
+@builds("rocm")
+@host("radeon")
+def test_memory_that_grows_with_values_does_not_pile_up(driver):
+    feeds = [{**rows(1, 256), "count": np.array([n * 10240])} for n in range(1, 31)]
+    peak = max(measure.peaks(driver, ortrocm.InferenceSession, expanding_model(), feeds))
+    assert peak <= max(measure.peaks(driver, measure.stock_session, expanding_model(), feeds))
+
+
+@builds("rocm")
+@host("radeon")
+def test_a_users_own_strategy_brings_stocks_arena_back(driver):
+    providers = [(ROCM, {"arena_extend_strategy": "kNextPowerOfTwo"})]
+    ours = functools.partial(ortrocm.InferenceSession, providers=providers, memory_limit="8GiB")
+    job = workload("matmul_growing")
+    assert measure.peaks(driver, ours, *job) == measure.peaks(driver, measure.stock_session, *job)
+
+
+@builds("rocm")
+@host("radeon")
+def test_a_session_that_captures_graphs_is_never_trimmed(driver):
+    session = ortrocm.InferenceSession(chain(256), providers=[(ROCM, {"enable_hip_graph": True})])
+    session.run(None, mebibytes(8))
+    held = driver.gpu.held
+    session.trim()
+    assert driver.gpu.held == held > 16 * MIB
+
+
+@amd_builds
+@host("radeon")
+@pytest.mark.parametrize("method", ["run", "run_with_ort_values", "run_with_iobinding"])
+def test_out_of_memory_explains_itself_and_leaves_the_session_usable(method, driver):
+    session = ortrocm.InferenceSession(chain(256), memory_limit="100MiB")
+
+    def call(feed):
+        if method == "run_with_iobinding":
+            binding = session.io_binding()
+            binding.bind_cpu_input("x", feed["x"])
+            binding.bind_output("y")
+            return session.run_with_iobinding(binding)
+        if method == "run_with_ort_values":
+            feed = {"x": onnxruntime.OrtValue.ortvalue_from_numpy(feed["x"])}
+        return getattr(session, method)(None, feed)
+
+    for size in (200, 60, 60):  # the input alone is too large; then what is made from it is
+        with pytest.raises(ortrocm.OutOfMemoryError) as caught:
+            call(mebibytes(size))
+        error = pickle.loads(pickle.dumps(caught.value))
+        assert isinstance(error, Fail)
+        assert isinstance(error, RuntimeException)
+        for part in ("GPU 0 (AMD", "limit: 100 MiB", "free of 16 GiB", "Try a", "Runtime said: "):
+            assert part in str(error)
+        assert f"request: {size} MiB" in str(error) or (AMD != ROCM and size == 60)
+        del caught
+    call(mebibytes(4))
+    assert session.get_providers()[0] == AMD
+    assert driver.gpu.peak <= 100 * MIB
+    assert driver.host_spills == 0
+
+
+@amd_builds
+@with_and_without_guard
+def test_another_program_filling_the_gpu_is_out_of_memory_too(guarded, driver):
+    session = ortrocm.InferenceSession(chain(256))
+    driver.occupy(compute=16 * GIB - 50 * MIB)
+    with pytest.raises(ortrocm.OutOfMemoryError, match=r"GPU memory: \d+(\.\d+)? MiB free"):
+        session.run(None, mebibytes(100))
+    assert clients.hip().hipPeekAtLastError() == 0
+    session.run(None, mebibytes(1))
+
+
+@amd_builds
+@host("radeon")
+def test_weights_that_do_not_fit(driver):
+    with pytest.raises(ortrocm.OutOfMemoryError, match="limit: 10 MiB") as caught:
+        ortrocm.InferenceSession(chain(1024, 4, batch=1), memory_limit="10MiB")
+    assert driver.gpu.held == 0, f"{caught.value!r} keeps memory"
+
+
+@amd_builds
+@host("radeon")
+def test_a_full_gpu_is_not_mistaken_for_no_limit(driver):
+    driver.occupy(compute=16 * GIB)
+    with pytest.raises(ortrocm.OutOfMemoryError, match="0 B free of 16 GiB"):
+        ortrocm.InferenceSession(chain())
+
+
+@builds("rocm")
+@host("radeon")
+def test_a_request_far_above_the_gpus_size_is_called_a_provider_fault():
+    session = ortrocm.InferenceSession(expanding_model())
+    with pytest.raises(
+        ortrocm.OutOfMemoryError, match=r"(?s)request: 1 TiB.*fault in the provider"
+    ):
+        session.run(None, {**rows(1, 256), "count": np.array([2**30])})
+
+
+@builds("rocm")
+@host("radeon")
+def test_a_run_into_the_callers_buffers_is_never_repeated(driver):
+    session = ortrocm.InferenceSession(chain(256, 3))
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", mebibytes(4)["x"])
+    binding.bind_output("y")
+    driver.failing_allocation = 2  # after the first MatMul
+    with pytest.raises(ortrocm.OutOfMemoryError):
+        session.run_with_iobinding(binding)
+    assert driver.gpu.gemms == 1
+
+
+@builds("rocm")
+@host("radeon")
+def test_threads_that_fit_only_one_at_a_time_all_complete(driver):
+    session = ortrocm.InferenceSession(chain(256, 2), memory_limit="100MiB")
+    driver.gpu.gemm_us = 2000
+    in_threads(lambda _: [session.run(None, mebibytes(30)) for _ in range(10)], 4)
+    assert driver.gpu.peak <= 100 * MIB
+
+
+@amd_builds
+@host("radeon")
+@pytest.mark.parametrize("how", ["run_async", "parallel mode"])
+def test_the_limit_holds_on_other_threads(how, driver):
+    options = onnxruntime.SessionOptions()
+    options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+    options.inter_op_num_threads = 4
+    nodes = [
+        helper.make_node("Sinh", ["x"], ["s"]),  # the ROCm provider leaves it to the CPU
+        helper.make_node("Relu", ["s"], ["y"]),
+    ]
+    model = chain(256) if how == "run_async" else models.model(nodes, ["batch", 256])
+    session = ortrocm.InferenceSession(model, options, memory_limit="100MiB")
+    replies = queue.Queue()
+    for size in (4, 200):
+        session.run_async(None, mebibytes(size), lambda *reply: replies.put(reply[2]), None)
+        assert ("Out of memory" in replies.get(timeout=60)) == (size == 200)
+        assert session.memory_usage().held == driver.gpu.held
+    assert 8 * MIB <= session.memory_usage().peak == driver.gpu.peak <= 100 * MIB
+
+
+@amd_builds
+@host("radeon")
+def test_a_limit_above_what_is_free_is_lowered(driver, caplog):
+    driver.occupy(graphics=12 * GIB)
+    session = ortrocm.InferenceSession(chain(), memory_limit="50%")
+    assert session.plan.limit == 4 * GIB - 4 * GIB // 10
+    for text in (str(session.plan), caplog.text):
+        assert "50% of 16 GiB = 8 GiB (memory_limit), lowered to 4 GiB free" in text
+
+
+@builds("rocm")
+@host("radeon")
+def test_unreadable_memory_warns_and_applies_only_bytes(driver):
+    driver.mem_info_error = 1
+    card_file("mem_info_vram_used").unlink()
+    for limit, expected in (("1GiB", GIB), ("50%", None), ("auto", None)):
+        with pytest.warns(RuntimeWarning, match="Cannot read the memory"):
+            session = ortrocm.InferenceSession(chain(), memory_limit=limit)
+        assert (session.plan.limit, session.plan.enforced) == (expected, bool(expected))
+
+
+@amd_builds
+@host("radeon", env=NO_GUARD)
+def test_without_the_guard_enforced_tells_the_truth(driver, recwarn):
+    session = ortrocm.InferenceSession(chain(256), memory_limit="100MiB")
+    with contextlib.suppress(ortrocm.OutOfMemoryError):
+        session.run(None, mebibytes(200))
+    assert session.plan.enforced == (driver.gpu.peak <= 100 * MIB) == (AMD == ROCM)
+    assert len(recwarn) == (AMD != ROCM)
+
+
+@builds("rocm")
+@host("radeon")
+def test_an_external_allocator_is_not_claimed_as_enforced():
+    providers = [(ROCM, clients.external_allocator())]
+    with pytest.warns(RuntimeWarning, match="not enforced: gpu_external_alloc"):
+        session = ortrocm.InferenceSession(chain(256), providers=providers, memory_limit="2MiB")
+    session.run(None, mebibytes(8))
+    assert not session.plan.enforced

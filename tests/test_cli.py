@@ -1,0 +1,106 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from ortrocm.sizes import GIB, MIB
+from tests.models import chain, minilm
+from tests.support import AMD, CPU, amd_builds, builds, card_file, cli, host
+
+
+def report(*arguments):
+    result = cli(*arguments, "--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@host("four_shuffled", env={"HIP_VISIBLE_DEVICES": "2,0,3"})
+def test_devices(driver):
+    driver.occupy(2, compute=4 * GIB, graphics=4 * GIB)
+    card_file("mem_info_vram_used", 3).unlink()
+    found = report("devices")
+    assert [gpu["memory"] and gpu["memory"]["free"] for gpu in found["devices"]] == [
+        8 * GIB
+    ] * 2 + [None]
+    assert [gpu["pci_address"] for gpu in found["hidden"]] == ["0000:03:00.0"]
+    table = cli("devices").stdout
+    assert "0000:83:00.0  █████░░░░░  8 GiB  16 GiB" in table
+    assert "0000:03:00.0: hidden by HIP_VISIBLE_DEVICES='2,0,3'" in table
+    assert "Cannot read the memory of GPU 2" in table
+    assert driver.starts == 0
+
+
+@host("no_gpu")
+def test_devices_with_no_gpu():
+    result = cli("devices")
+    assert (result.returncode, result.stdout.splitlines()[0]) == (0, "No usable AMD GPU.")
+
+
+@host("radeon")
+def test_watch_follows_memory_until_interrupted(driver):
+    command = [sys.executable, "-m", "ortrocm", "devices", "--watch", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as watcher:
+        used = (json.loads(line)["devices"][0]["memory"]["used"] for line in watcher.stdout)
+        assert next(used) == 0
+        driver.occupy(compute=GIB)
+        assert GIB in used
+        watcher.send_signal(signal.SIGINT)
+        assert (watcher.wait(), watcher.stderr.read()) == (130, b"")
+
+
+@builds("rocm")
+@host("two_radeons")
+def test_bench_checks_its_built_in_model(driver):
+    found = report("bench", "--device", "1", "--memory-limit", "1GiB", "--shape", "x=4x256")
+    assert (found["plan"]["provider"], found["plan"]["limit"]) == (AMD, GIB)
+    assert found["answer_checked"]
+    assert [gpu.gemms for gpu in driver.gpus[:2]] == [0, found["runs"] + 1]
+    assert found["latency_ms"]["p50"] <= found["latency_ms"]["p99"]
+    driver.skip_arithmetic = 1
+    result = cli("bench")
+    assert result.returncode == 1
+    assert "away from numpy's" in result.stderr
+
+
+@amd_builds
+@host("radeon")
+def test_bench_suggests_a_limit_that_works(driver, tmp_path):
+    driver.skip_arithmetic = 1
+    (tmp_path / "model.onnx").write_bytes(chain(256, 3))
+    arguments = ("bench", str(tmp_path / "model.onnx"), "--shape", "x=20000x256")
+    memory = report(*arguments)["memory"]
+    assert memory["peak"] == driver.gpu.peak
+    limit = f"{memory['suggested_limit'] // MIB}MiB"
+    assert f'memory_limit="{limit}"' in cli(*arguments, "--memory-limit", limit).stdout
+    assert "Out of memory" in cli(*arguments, "--memory-limit", "30MiB").stderr
+
+
+@builds("rocm", "cpu")
+@host("no_gpu")
+def test_bench_without_a_gpu_runs_on_the_cpu_and_says_why():
+    result = cli("bench", minilm(), "--shape", "input_ids=2x8", "--json")
+    found = json.loads(result.stdout)
+    assert (found["plan"]["provider"], found["shapes"]["attention_mask"]) == (CPU, [2, 8])
+    assert "ortrocm: Running on the CPU: " in result.stderr
+
+
+@builds("cpu")
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.onnx"], "no model file"),
+        ([__file__], "cannot run this model"),
+        (["--memory-limit", "80"], "under 1 MiB"),
+        (["--shape", "x"], "like input_ids=1x128"),
+        (["--shape", "z=1"], "the inputs are x"),
+        (["--shape", "x=1x2"], "the model wants ['batch', 256]"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bench_with_bad_input(arguments, message):
+    result = cli("bench", *arguments)
+    assert result.returncode != 0
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
