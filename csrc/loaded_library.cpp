@@ -92,7 +92,7 @@ void* LoadedLibrary::target_in(void** slot, const char* function) const {
   if (!in_segment(PT_LOAD, PF_X, target)) return target;
   // A lazy slot points back into its library until the first call. Search as the loader will.
   void* global = global_symbol(function);
-  return global ? global : dlsym(pin(), function);
+  return global ? global : loaded_symbol(path_.c_str(), function);
 }
 
 bool LoadedLibrary::in_segment(uint32_t type, uint32_t flags, const void* address) const {

@@ -36,6 +36,9 @@ void bind_process(py::module_& module) {
   });
   module.def("library_exporting_globally",
              [](const char* function) { return library_at(global_symbol(function)); });
+  module.def("library_loaded_as", [](const char* soname, const char* function) {
+    return library_at(loaded_symbol(soname, function));
+  });
   // HIP reads the C environment, which os.environ does not always mirror.
   module.def("visibility_masks", [] {
     return py::make_tuple(decoded(getenv("ROCR_VISIBLE_DEVICES")),

@@ -35,4 +35,9 @@ void* global_symbol(const char* name) {
   return dlsym(program, name);
 }
 
+void* loaded_symbol(const char* library, const char* name) {
+  void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+  return handle ? dlsym(handle, name) : nullptr;
+}
+
 }  // namespace ortrocm

@@ -37,4 +37,7 @@ std::string library_at(const void* address);
 // The definition that every library loaded from now on binds to, if there is one.
 void* global_symbol(const char* name);
 
+// The definition in a library that is loaded already under this soname or path, if there is one.
+void* loaded_symbol(const char* library, const char* name);
+
 }  // namespace ortrocm

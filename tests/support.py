@@ -22,6 +22,7 @@ AMD = MIGRAPHX if distribution() == "migraphx" else ROCM
 
 host = pytest.mark.host
 builds = pytest.mark.builds
+sanitized = pytest.mark.sanitized
 amd_builds = builds("rocm", "migraphx")
 NO_GUARD = {"ORTROCM_GUARD": "0"}
 with_and_without_guard = pytest.mark.parametrize(

@@ -13,6 +13,7 @@ struct Installation {
   hip_api::MemGetInfo* mem_get_info;
   hip_api::GetDevice* get_device;
   hip_api::GetLastError* clear_error;
+  hip_api::GetErrorName* error_string;
 };
 
 // Set once, before any import table points here, and never destroyed.
@@ -83,6 +84,13 @@ int guarded_mem_get_info(size_t* free, size_t* total) noexcept {
   return hip_api::kSuccess;
 }
 
+// The arena asks again for less only if its error's text has "hipMalloc" in it, and the MIGraphX
+// provider's has not. Its doubling regions would then break jobs that fit.
+const char* guarded_error_string(int status) noexcept {
+  if (status == hip_api::kOutOfMemory && current_account()) return "out of memory in hipMalloc";
+  return installation.load()->error_string(status);
+}
+
 template <class Function>
 void* address(Function* function) {
   return reinterpret_cast<void*>(function);
@@ -108,7 +116,8 @@ void install(const Hip& hip, Setup setup) {
                                   library.required<hip_api::Free>("hipFree"),
                                   library.required<hip_api::MemGetInfo>("hipMemGetInfo"),
                                   library.required<hip_api::GetDevice>("hipGetDevice"),
-                                  library.required<hip_api::GetLastError>("hipGetLastError")};
+                                  library.required<hip_api::GetLastError>("hipGetLastError"),
+                                  library.required<hip_api::GetErrorName>("hipGetErrorString")};
   refresh();
 }
 
@@ -122,6 +131,8 @@ void refresh() {
       library.redirect("hipFree", address(hip.free), address(guarded_free));
       library.redirect("hipMalloc", address(hip.malloc), address(guarded_malloc));
       library.redirect("hipMemGetInfo", address(hip.mem_get_info), address(guarded_mem_get_info));
+      library.redirect("hipGetErrorString", address(hip.error_string),
+                       address(guarded_error_string));
     } else if (named(library, hip.setup.thread_starter)) {
       library.redirect("pthread_create", library.target_of("pthread_create"),
                        address(create_session_thread));

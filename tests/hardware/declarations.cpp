@@ -34,6 +34,7 @@ SAME(hip_api::DeviceGetPCIBusId, hipDeviceGetPCIBusId);
 SAME(hip_api::MemGetInfo, hipMemGetInfo);
 SAME(hip_api::GetLastError, hipGetLastError);
 SAME(hip_api::GetErrorName, hipGetErrorName);
+SAME(hip_api::GetErrorName, hipGetErrorString);
 SAME(hip_api::Free, hipFree);
 SAME(hip_api::Malloc, static_cast<hipError_t (*)(void**, size_t)>(hipMalloc));
 

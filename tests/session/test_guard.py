@@ -205,7 +205,7 @@ def test_each_session_has_its_own_account_while_others_run(driver):
     for session, gpu, limit in zip(sessions, driver.gpus, limits, strict=False):
         usage = session.memory_usage()
         assert usage.held == gpu.held
-        assert limit // 2 < usage.peak <= gpu.peak <= limit
+        assert 20 * MIB < usage.peak <= gpu.peak <= limit
 
 
 @amd_builds

@@ -77,11 +77,25 @@ def test_close_says_so_when_a_stock_binding_keeps_memory(driver, caplog):
     session = ortrocm.InferenceSession(chain())
     session.run(None, rows())
     binding = onnxruntime.IOBinding(session)
+    binding.bind_cpu_input("x", rows()["x"])
     session.close()
     assert "until the session's IOBindings and OrtValues are deleted" in caplog.text
     assert session.memory_usage().held == driver.gpu.held > 0
     del binding
     assert session.memory_usage().held == driver.gpu.held == 0
+
+
+@amd_builds
+@host("radeon")
+def test_a_stock_binding_that_has_been_run_closes_with_the_session(driver):
+    with ortrocm.InferenceSession(chain()) as session:
+        binding = onnxruntime.IOBinding(session)
+        binding.bind_cpu_input("x", rows()["x"])
+        binding.bind_output("y")
+        session.run_with_iobinding(binding)
+    assert driver.gpu.held == 0
+    with pytest.raises(ortrocm.OrtRocmError, match="closed"):
+        binding.bind_cpu_input("x", rows()["x"])
 
 
 @amd_builds
@@ -178,7 +192,7 @@ def test_a_thousand_cycles_leak_nothing(driver):
 
     before, after = cycle(100), cycle(1000)
     assert (driver.gpu.held, driver.bad_frees, after[0]) == (0, 0, before[0])
-    assert "ASAN_OPTIONS" in os.environ or after[1] - before[1] < 2 * MIB
+    assert after[1] - before[1] < 2 * MIB
 
 
 @amd_builds

@@ -8,7 +8,7 @@ import queue
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import helper, numpy_helper
+from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 
 import ortrocm
@@ -52,8 +52,12 @@ def test_a_limit_does_not_break_a_job_that_fits(name, guarded, driver):
 def test_with_no_limit_given(name, guarded, driver):
     model, feeds = workload(name)
     peak = max(measure.peaks(driver, ortrocm.InferenceSession, model, feeds))
-    assert peak <= max(measure.peaks(driver, measure.stock_session, model, feeds))
-    assert not guarded or peak <= 1.25 * measure.true_need(driver, model, feeds)
+    stock = max(measure.peaks(driver, measure.stock_session, model, feeds))
+    if guarded:
+        assert peak <= 1.25 * measure.true_need(driver, model, feeds) < stock
+    else:
+        # This is stock's own arena. It breaks ties by address, so two runs differ by up to 2%.
+        assert peak == pytest.approx(stock, rel=0.04)
 
 
 @builds("rocm")
@@ -71,21 +75,19 @@ def test_no_driver_allocation_once_shapes_repeat(name, driver):
 
 
 def expanding_model():
-    """Its memory depends on the value of `count`, which its inputs' shapes do not show."""
-    width = numpy_helper.from_array(np.array([256]), "width")
+    """Its memory depends on the value of `shape`, which its inputs' shapes do not show."""
     nodes = [
-        helper.make_node("Concat", ["count", "width"], ["shape"], axis=0),
         helper.make_node("Expand", ["x", "shape"], ["wide"]),
         helper.make_node("Relu", ["wide"], ["y"]),
     ]
-    count = helper.make_tensor_value_info("count", helper.TensorProto.INT64, [1])
-    return models.model(nodes, [None, 256], [width], inputs=[count])
+    shape = helper.make_tensor_value_info("shape", helper.TensorProto.INT64, [2])
+    return models.model(nodes, [None, 256], inputs=[shape])
 
 
 @builds("rocm")
 @host("radeon")
 def test_memory_that_grows_with_values_does_not_pile_up(driver):
-    feeds = [{**rows(1, 256), "count": np.array([n * 10240])} for n in range(1, 31)]
+    feeds = [{**rows(1, 256), "shape": np.array([n * 10240, 256])} for n in range(1, 31)]
     peak = max(measure.peaks(driver, ortrocm.InferenceSession, expanding_model(), feeds))
     assert peak <= max(measure.peaks(driver, measure.stock_session, expanding_model(), feeds))
 
@@ -175,7 +177,7 @@ def test_a_request_far_above_the_gpus_size_is_called_a_provider_fault():
     with pytest.raises(
         ortrocm.OutOfMemoryError, match=r"(?s)request: 1 TiB.*fault in the provider"
     ):
-        session.run(None, {**rows(1, 256), "count": np.array([2**30])})
+        session.run(None, {**rows(1, 256), "shape": np.array([2**30, 256])})
 
 
 @builds("rocm")

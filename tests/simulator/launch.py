@@ -28,6 +28,11 @@ mount --rbind "$root/sys" /sys
 mount --rbind "$root/dev" /dev
 exec setpriv --securebits +noroot --bounding-set -all --inh-caps -all "$@"
 """
+_SANITIZERS = (
+    "ASAN_OPTIONS=detect_leaks=0",  # Python frees little at exit; the tests count leaks themselves
+    # ONNX Runtime is not instrumented, so TSan cannot see how its threads synchronise.
+    "TSAN_OPTIONS=ignore_noninstrumented_modules=1:halt_on_error=1:die_after_fork=0",
+)
 
 
 @functools.cache
@@ -62,6 +67,9 @@ def simulated(host, command, *, env=None, libraries=(), hip=True, shm="rw", memi
             "SIMULATOR_LIBRARIES": str(stand_ins()),
             **(env or {}),
         }
+        if runtime := os.environ.get("SIMULATOR_PRELOAD"):
+            # Sanitizers need a fixed address space layout on kernels with many random bits.
+            command = ["setarch", "-R", "env", f"LD_PRELOAD={runtime}", *_SANITIZERS, *command]
         arguments = ["unshare", "-Urm", "sh", "-c", _ENTER, "sh", folder, shm, *command]
         yield {"args": arguments, "env": environment}
 

@@ -54,6 +54,17 @@ def provider_needs(stem: str) -> list[str]:
     return places
 
 
+def load_providers_hip() -> bool:
+    """Loads the HIP that a provider will bind to, even beside another copy. False if it cannot."""
+    if _native.library_exporting_globally("hipGetDeviceCount") or _with_providers_soname():
+        return True
+    try:
+        _native.Hip(provider_needs(HIP))
+    except _native.Failure:
+        return False
+    return True
+
+
 def rocm_folders() -> list[str]:
     roots = (os.environ.get("ROCM_PATH"), os.environ.get("ROCM_HOME"), "/opt/rocm")
     return [f"{root}/lib" for root in roots if root]
@@ -97,4 +108,11 @@ def _hip_in_use(copies: tuple[str, ...]) -> str:
     providers = [path for name in installation.PROVIDER_FILES for path in loaded(name)]
     preferred = [_native.library_bound_by(path, "hipGetDeviceCount") for path in providers]
     preferred.append(_native.library_exporting_globally("hipGetDeviceCount"))
+    if len(copies) > 1:
+        preferred.append(_with_providers_soname())
     return next((path for path in preferred if path in copies), copies[0])
+
+
+def _with_providers_soname() -> str:
+    sonames = [place for place in provider_needs(HIP) if "/" not in place]
+    return _native.library_loaded_as(sonames[0], "hipGetDeviceCount") if sonames else ""

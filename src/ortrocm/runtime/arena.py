@@ -74,6 +74,11 @@ class Arena:
             if "terminate" not in str(error):
                 raise
 
+    def start_small(self) -> None:
+        """A doubling arena never gives back its first region, so make that one tiny."""
+        self._take_spare(1)
+        self._spare = None
+
     def _take_spare(self, size: int) -> None:
         """Binding an input is the one way to make the arena allocate without running anything."""
         tensors = [i.name for i in self.native.inputs_meta if i.type.startswith("tensor")]

@@ -140,39 +140,6 @@ class GpuSession:
                     other._gate.leave()
 
 
-class MigraphxSession(GpuSession):
-    """MIGraphX's provider needs more care than ROCm's.
-
-    It replaces its program for each new shape without a lock, so runs take turns. And when a
-    compile fails it keeps the uncompiled program for that shape, so the session is made anew.
-    """
-
-    def __init__(self, setup: Setup, gate: Gate, recreate: Callable[[], Any]) -> None:
-        super().__init__(setup, gate)
-        self._recreate = recreate
-        self._turn = threading.RLock()
-
-    def run(self, call: Callable[..., T], args: tuple[Any, ...], size: int, repeatable: bool) -> T:
-        with self._turn:
-            return super().run(call, args, size, repeatable)
-
-    def bind(self, call: Callable[..., T], args: tuple[Any, ...]) -> T:
-        with self._turn:
-            return super().bind(call, args)
-
-    def _alone(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def _recover(self, shortage: Shortage) -> None:
-        self.trim()
-        if shortage.in_library and self._arena:
-            previous, self._arena = self._arena, None
-            try:
-                self.open(self._recreate)
-            finally:
-                self._arena = self._arena or previous
-
-
 def open_sessions() -> list[GpuSession]:
     return [session for ref in _open_sessions.valuerefs() if (session := ref())]
 

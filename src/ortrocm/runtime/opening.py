@@ -16,8 +16,9 @@ from ortrocm.hardware.device import parse_device
 from ortrocm.planning.plan import Plan
 from ortrocm.runtime import options, preparation
 from ortrocm.runtime.gate import Gate
-from ortrocm.runtime.gpu_session import GpuSession, MigraphxSession, Setup
+from ortrocm.runtime.gpu_session import GpuSession, Setup
 from ortrocm.runtime.memory_patterns import without_memory_patterns
+from ortrocm.runtime.migraphx_session import MigraphxSession
 from ortrocm.runtime.options import CPU, MIGRAPHX, Options
 from ortrocm.runtime.preparation import GpuUnavailable
 from ortrocm.runtime.providers import HOST_PROVIDERS, Choice, choose

@@ -6,7 +6,7 @@ from typing import Any
 
 from ortrocm import _native, settings
 from ortrocm.errors import NoDeviceError, OrtRocmError, ProbeError, ProviderError, warn
-from ortrocm.hardware import hip
+from ortrocm.hardware import hip, libraries
 from ortrocm.hardware.device import Device
 from ortrocm.hardware.discovery import survey
 from ortrocm.hardware.memory import MemoryInfo, memory_info
@@ -84,6 +84,7 @@ def prepare(choice: Choice, wanted: Settings, session_options: Any) -> Setup:
 def _start(providers: tuple[str, ...], wanted: Settings) -> None:
     if hip.forked():
         raise ProviderError(f"Cannot make a GPU session: {hip.FORKED}. {hip.FORK_ADVICE}")
+    has_hip = libraries.load_providers_hip()
     found = survey()
     if not found.gpus:
         # Programs written for one GPU pass device_id 0 without meaning a particular one.
@@ -93,19 +94,22 @@ def _start(providers: tuple[str, ...], wanted: Settings) -> None:
         ):
             found.find(wanted.device, wanted.device_setting)
         raise GpuUnavailable(found.describe(), NoDeviceError)
+    try:
+        # The ROCm provider aborts the process if it is loaded while HIP finds no GPU.
+        if has_hip:
+            hip.library().devices()
+    except _native.Failure as failure:
+        raise GpuUnavailable(
+            f"the kernel lists a GPU, but HIP does not start: {failure}. Check that this ROCm "
+            f"release supports {found.devices[0].arch} and the loaded amdgpu driver."
+        ) from None
     for provider in providers:
         if problem := provider_library.load(provider):
             raise GpuUnavailable(
                 f"{provider} cannot be loaded: {problem}. Install the ROCm release that this "
                 "ONNX Runtime was built for, or the wheel that was built for your ROCm."
             )
-    try:
-        hip.start()
-    except _native.Failure as failure:
-        raise GpuUnavailable(
-            f"the kernel lists a GPU, but HIP does not start: {failure}. Check that this ROCm "
-            f"release supports {found.devices[0].arch} and the loaded amdgpu driver."
-        ) from None
+    hip.start()
 
 
 def _chosen_device(wanted: Settings) -> Device:

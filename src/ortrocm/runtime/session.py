@@ -65,7 +65,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self.__disabled_optimizers = kwargs.get("disabled_optimizers")
         self.__gate = Gate()
         self.__gpu: GpuSession | None = None
-        self.__bindings: weakref.WeakSet[binding.IOBinding] = weakref.WeakSet()
+        self.__bindings: weakref.WeakSet[Any] = weakref.WeakSet()
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
         _sessions[id(self)] = self
 
@@ -79,6 +79,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         return self.__run(super().run_with_ort_values, arguments, input_dict_ort_values)
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
+        if not isinstance(iobinding, binding.IOBinding):
+            self.__adopt(iobinding)
         size = binding.bound_input_size(iobinding)
         self.__run_once(super().run_with_iobinding, (iobinding, run_options), size)
 
@@ -125,7 +127,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     def io_binding(self) -> Any:
         self.__check_usable()
         bound = binding.IOBinding(self, self.__bind)
-        self.__bindings.add(bound)
+        self.__adopt(bound)
         return bound
 
     def disable_fallback(self) -> None:
@@ -210,6 +212,11 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         """For runs that write into the caller's buffers, which may also be their inputs."""
         with self.__gate:
             self.__gpu.run(call, args, size, False) if self.__gpu else call(*args)
+
+    def __adopt(self, bound: Any) -> None:
+        # In AMD's builds a binding has only a raw pointer to the native session, which may go.
+        vars(bound).setdefault("_session", self._sess)
+        self.__bindings.add(bound)
 
     def __bind(self, call: Callable[..., None], *args: Any) -> None:
         with self.__gate:
