@@ -43,7 +43,8 @@ def pytest(session, *arguments, **env):
 
 
 def simulate(session, host, *command):
-    session.run("python", "-m", "tests.simulator", host, *command)
+    # 77: this machine cannot simulate a host, and the simulator has said why.
+    session.run("python", "-m", "tests.simulator", host, *command, success_codes=[0, 77])
 
 
 @nox.session

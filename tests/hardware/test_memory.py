@@ -10,7 +10,7 @@ from ortrocm.hardware import libraries
 from ortrocm.sizes import GIB, MIB
 from tests.hardware.sources import ONLY_AMDSMI, needs_rocm_smi, smi_libraries, with_rocm_smi
 from tests.simulator import clients, parts
-from tests.support import card_file, gpus, host, in_forked_child, on
+from tests.support import card_file, gpus, host, in_forked_child, on, sanitized
 
 
 def each_source(name, **options):
@@ -51,6 +51,7 @@ def test_an_apu_reports_its_shared_pool_within_host_memory(source, driver):
 
 @host("apu", meminfo=True)
 @pytest.mark.parametrize("source", ["hip", "sysfs"])
+@sanitized
 def test_an_apu_is_capped_by_the_cgroup(source):
     Path("/proc/meminfo").write_text("MemAvailable: 20971520 kB\n")
     version_1 = {"limit_in_bytes": 4 * GIB, "usage_in_bytes": 3 * GIB}
@@ -70,6 +71,7 @@ def test_an_apu_that_allocates_from_its_carve_out_reports_that():
 
 
 @pytest.mark.parametrize("_", [on("partitioned_mi300", 0), on("partitioned_mi300_one_address", 0)])
+@sanitized
 def test_a_partition_never_reports_the_whole_card(_, driver):
     driver.occupy(0, compute=20 * GIB)
     driver.occupy(5, compute=2 * GIB)
@@ -99,6 +101,7 @@ def test_graphics_memory_is_not_free(driver):
 
 @needs_rocm_smi
 @host("four_shuffled")
+@sanitized
 def test_falls_back_on_rocm_smi_and_leaves_the_thread_as_it_was(driver):
     clients.hip().hipSetDevice(1)
     driver.occupy(3, compute=GIB)
@@ -120,6 +123,7 @@ def test_a_probe_that_succeeds_keeps_the_device_and_another_callers_error():
 
 @host("radeon")
 @pytest.mark.parametrize("free", [17 * GIB, -4096])
+@sanitized
 def test_an_impossible_answer_is_a_failure(free, driver):
     driver.mem_info_free = free
     info = ortrocm.memory_info()
@@ -162,6 +166,7 @@ def test_the_two_smi_libraries_are_never_both_loaded(first, second):
 
 
 @host("radeon", prepare=smi_libraries(rocm_smi=False, amdsmi=False))
+@sanitized
 def test_sysfs_is_last_and_then_every_reason_is_listed(driver, capfd):
     driver.mem_info_error = 1
     info = ortrocm.memory_info()
@@ -185,6 +190,7 @@ def test_sysfs_is_safe_before_a_fork_and_hip_is_not_called_after_one(driver):
 
 
 @host("radeon")
+@sanitized
 def test_a_daemon_that_closes_its_descriptors_still_reads_the_gpu(driver, tmp_path):
     driver.occupy(compute=GIB)
     ortrocm.memory_info(source="sysfs")

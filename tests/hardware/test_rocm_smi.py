@@ -18,6 +18,7 @@ from tests.support import (
     in_forked_child,
     in_threads,
     open_descriptors,
+    sanitized,
 )
 
 
@@ -52,6 +53,7 @@ def lock_held_by_a_stalled_process():
 
 
 @each_release("four_shuffled")
+@sanitized
 def test_many_queries_on_many_threads_are_right_and_leak_nothing(release):
     def query(thread):
         return {(i.total, i.source) for i in map(ortrocm.memory_info, [thread % 4] * 300)}

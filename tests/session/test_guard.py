@@ -23,6 +23,7 @@ from tests.support import (
     host,
     in_forked_child,
     in_threads,
+    sanitized,
 )
 
 
@@ -47,6 +48,7 @@ def inside(session, function):
 @amd_builds
 @host("four_shuffled")
 @pytest.mark.parametrize("fault", ["mem_info_error", "mem_info_free"])
+@sanitized
 def test_libraries_get_a_repaired_figure_for_their_current_device(fault, driver):
     setattr(driver, fault, 1 if fault == "mem_info_error" else 2**62)
     driver.occupy(3, compute=4 * GIB)
@@ -75,6 +77,7 @@ def test_switched_off_it_is_not_loaded_and_rocm_still_runs(driver):
 
 @amd_builds
 @host("radeon")
+@sanitized
 def test_the_limit_covers_memory_outside_the_arena_and_shows_as_free(driver):
     miopen = clients.client("libMIOpen.so.1")
     session = ortrocm.InferenceSession(chain(256), memory_limit="100MiB")
@@ -105,6 +108,7 @@ def test_a_shape_that_failed_to_compile_works_once_there_is_room(driver):
 
 @amd_builds
 @host("radeon")
+@sanitized
 def test_other_allocations_are_never_refused_counted_or_capped(driver):
     ortrocm.set_process_limit("50MiB")
     framework, miopen = clients.client(), clients.client("libMIOpen.so.1")
@@ -177,6 +181,7 @@ def test_it_takes_effect_after_a_stock_session_and_leaves_that_one_alone(driver)
 
 @amd_builds
 @host("radeon")
+@sanitized
 def test_where_it_cannot_take_effect_the_plan_says_so():
     ctypes.CDLL(str(stand_ins() / "libinterposer.so"), ctypes.RTLD_GLOBAL)
     assert not ortrocm.InferenceSession(chain()).plan.enforced
@@ -188,6 +193,7 @@ def test_where_it_cannot_take_effect_the_plan_says_so():
 
 @amd_builds
 @host("two_radeons")
+@sanitized
 def test_each_session_has_its_own_account_while_others_run(driver):
     limits = [40 * MIB, 400 * MIB]
     sessions = [
@@ -256,6 +262,7 @@ def test_the_process_limit_is_per_gpu_and_applies_to_open_sessions(driver):
 @amd_builds
 @host("radeon")
 @pytest.mark.parametrize("in_a_row", [1, 1000])
+@sanitized
 def test_a_fault_at_each_of_the_first_fifty_allocations(in_a_row, driver):
     onnxruntime.set_default_logger_severity(4)
 

@@ -24,6 +24,7 @@ from tests.support import (
     in_threads,
     open_descriptors,
     python,
+    sanitized,
     with_and_without_guard,
 )
 
@@ -42,6 +43,7 @@ def test_trim_gives_the_cache_back(guarded, driver):
 
 @amd_builds
 @with_and_without_guard
+@sanitized
 def test_close_gives_all_back_whatever_the_caller_kept(guarded, driver):
     with ortrocm.InferenceSession(chain()) as session:
         inputs, *_kept = (
@@ -197,6 +199,7 @@ def test_a_thousand_cycles_leak_nothing(driver):
 
 @amd_builds
 @host("two_radeons")
+@sanitized
 def test_sixteen_threads_create_run_trim_and_close(driver):
     ortrocm.set_process_limit("48MiB")
     driver.skip_arithmetic = driver.mem_info_error = 1

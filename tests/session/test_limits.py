@@ -25,6 +25,7 @@ from tests.support import (
     card_file,
     host,
     in_threads,
+    sanitized,
     with_and_without_guard,
 )
 
@@ -205,6 +206,7 @@ def test_threads_that_fit_only_one_at_a_time_all_complete(driver):
 @amd_builds
 @host("radeon")
 @pytest.mark.parametrize("how", ["run_async", "parallel mode"])
+@sanitized
 def test_the_limit_holds_on_other_threads(how, driver):
     options = onnxruntime.SessionOptions()
     options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL

@@ -12,6 +12,7 @@ parser.add_argument("host", choices=HOSTS)
 parser.add_argument("command", nargs=argparse.REMAINDER)
 arguments = parser.parse_args()
 if reason := unavailable():
-    sys.exit(reason)
+    print(f"Skipped: {reason}", file=sys.stderr)
+    sys.exit(77)
 with simulated(arguments.host, arguments.command) as process:
     sys.exit(subprocess.run(**process, check=False).returncode)
