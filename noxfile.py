@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -16,30 +17,33 @@ nox.options.reuse_venv = "yes"
 GROUPS = functools.partial(nox.project.dependency_groups, nox.project.load_toml("pyproject.toml"))
 BUILD = Path("build").resolve()
 ROCM_SMI_RELEASES = ("5.7.1", "7.0.2")
+SANITIZERS = {
+    # Python frees little at exit, so the tests count leaks themselves.
+    "address,undefined": ("libasan.so", "ASAN_OPTIONS=detect_leaks=0"),
+    # ONNX Runtime is not instrumented, so TSan cannot see how its threads synchronise.
+    "thread": ("libtsan.so", "TSAN_OPTIONS=ignore_noninstrumented_modules=1:halt_on_error=1"),
+}
 
-_wheels = {}
-
-
-def install(session, extras, *packages, sanitizer=""):
-    """Installs ortrocm from a wheel that is built once for all sessions."""
-    if extras in ("rocm", "migraphx") and platform.machine() != "x86_64":
-        session.skip(f"onnxruntime-{extras} has wheels for x86-64 only")
-    if sanitizer not in _wheels:
-        folder = BUILD / "wheels" / (sanitizer.partition(",")[0] or "plain")
-        shutil.rmtree(folder, ignore_errors=True)
-        settings = []
-        if sanitizer:
-            flags = f"-fsanitize={sanitizer} -fno-sanitize-recover=all -O1 -g1"
-            settings = [f"cmake.define.CMAKE_CXX_FLAGS={flags}", "cmake.build-type=Debug"]
-        options = [f"--config-settings={setting}" for setting in settings]
-        session.run("python", "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, *options, ".")
-        _wheels[sanitizer] = next(folder.glob("*.whl"))
-    session.install("--force-reinstall", "--no-deps", _wheels[sanitizer])
-    session.install(f"{_wheels[sanitizer]}[{extras}]", *packages)
+_wheel = None
 
 
-def pytest(session, *arguments, **env):
-    session.run("python", "-m", "pytest", "-n", "auto", *arguments, *session.posargs, env=env)
+def install(session, extras, *packages):
+    """Installs ortrocm from a wheel that is built once, from the sdist, for all sessions."""
+    global _wheel
+    if extras.startswith(("rocm", "migraphx")) and platform.machine() != "x86_64":
+        session.skip("ONNX Runtime's AMD builds have wheels for x86-64 only")
+    if not _wheel:
+        shutil.rmtree(BUILD / "dist", ignore_errors=True)
+        session.install("build")
+        session.run("python", "-m", "build", "--outdir", BUILD / "dist", silent=True)
+        _wheel = next((BUILD / "dist").glob("*.whl"))
+    session.install("--force-reinstall", "--no-deps", _wheel)
+    session.install(f"{_wheel}[{extras}]", *packages)
+
+
+def pytest(session, *arguments):
+    cached = {"PYTHONDONTWRITEBYTECODE": None}
+    session.run("python", "-m", "pytest", "-n", "auto", *arguments, *session.posargs, env=cached)
 
 
 def simulate(session, host, *command):
@@ -62,7 +66,8 @@ def lint(session):
 @nox.session
 def types(session):
     """mypy, strict, on the source."""
-    install(session, "cpu", *GROUPS("types"))
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    session.install(*project["dependencies"], *GROUPS("types"))
     session.run("mypy")
 
 
@@ -76,7 +81,7 @@ def cpu(session):
 @nox.session
 def rocm(session):
     """The tests of sessions, on the real ROCm provider."""
-    install(session, "rocm", *GROUPS("test"))
+    install(session, "rocm,amdsmi,ray", *GROUPS("test"))
     pytest(session, "-m", "builds")
 
 
@@ -90,29 +95,29 @@ def migraphx(session):
 @nox.session
 def sanitizers(session):
     """The C++ under ASan and UBSan, then under TSan."""
-    for sanitizer, runtime in (("address,undefined", "libasan.so"), ("thread", "libtsan.so")):
-        install(session, "rocm", *GROUPS("test"), sanitizer=sanitizer)
+    install(session, "rocm", *GROUPS("test"))
+    for sanitizer, (runtime, options) in SANITIZERS.items():
+        target = BUILD / "sanitized" / runtime
+        flags = f"-fsanitize={sanitizer} -fno-sanitize-recover=all -g1"
+        settings = (f"cmake.define.CMAKE_CXX_FLAGS={flags}", "cmake.build-type=Debug")
+        settings = [f"--config-settings={setting}" for setting in settings]
+        session.install("--no-deps", "--upgrade", "--target", target, *settings, ".")
         # Python links no C++ runtime, and a sanitizer must find one when it starts.
-        preload = [
+        preload = ":".join(
             subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
             for name in (runtime, "libstdc++.so")
-        ]
-        pytest(session, "-m", "sanitized", SIMULATOR_PRELOAD=":".join(preload))
+        )
+        # GCC's sanitizers crash on kernels that randomise many address bits.
+        prefix = ["setarch", "-R", "env", f"LD_PRELOAD={preload}", f"PYTHONPATH={target}", options]
+        pytest(session, "-m", "sanitized", f"--prefix={shlex.join(prefix)}")
 
 
 @nox.session
 def package(session):
-    """Installs from an sdist and from a git URL, and runs from outside the checkout."""
-    session.install("build")
-    folder = Path(session.create_tmp()).resolve()
-    session.run("python", "-m", "build", "--sdist", "--outdir", folder, silent=True)
-    sources = [next(folder.glob("*.tar.gz")).as_uri(), f"git+{Path.cwd().as_uri()}"]
-    session.chdir(folder)
-    for source in sources:
-        session.run("python", "-m", "pip", "uninstall", "-qy", "ortrocm")
-        session.install("--no-cache-dir", f"ortrocm[cpu] @ {source}")
-        session.run("ortrocm", "devices")
-        session.run("ortrocm", "bench")
+    """Installs from a git URL, with no ONNX Runtime, and runs from outside the checkout."""
+    session.install("--force-reinstall", f"git+{Path.cwd().as_uri()}")
+    session.chdir(session.create_tmp())
+    session.run("ortrocm", "devices")
 
 
 @nox.session

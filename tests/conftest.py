@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shlex
 import subprocess
 import sys
 
@@ -28,6 +29,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail if a test is skipped")
+    parser.addoption("--prefix", default="", help="a command that starts each test on its host")
 
 
 def pytest_sessionfinish(session):
@@ -57,6 +59,7 @@ def _run_on_host(item):
         options.update(prepare())
     options["env"] = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **options["env"]}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", item.nodeid]
+    command[:0] = shlex.split(item.config.getoption("--prefix"))
     with launch.simulated(*marker.args, command, **options) as process:
         result = subprocess.run(
             **process,

@@ -2,6 +2,7 @@
 
 import onnxruntime
 
+from tests.models import rows
 from tests.simulator.clients import external_allocator
 
 ROCM = "ROCMExecutionProvider"
@@ -34,3 +35,16 @@ def peaks(driver, make_session, model, feeds):
 
 def true_need(driver, model, feeds):
     return max(peaks(driver, uncached_session, model, feeds))
+
+
+def inside(session, function):
+    """Calls a function on a thread that is working for a session of `chain(256)`."""
+    outcome = []
+
+    class Feed(dict):
+        def keys(self):
+            outcome.append(function())
+            return super().keys()
+
+    session.run(None, Feed(rows(1, 256)))
+    return outcome[0]

@@ -1,6 +1,8 @@
 #include "books.h"
 
+#include <endian.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include <mutex>
 #include <unordered_map>
@@ -16,6 +18,13 @@ auto& allocations = *new std::unordered_map<void*, Allocation>;
 
 [[maybe_unused]] const int fork_handlers =
     pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+
+// A write and not a mapping, which would raise SIGBUS if someone truncated the file.
+void write_notice(Account& account) {
+  uint64_t held = htole64(account.published = account.held.load());
+  if (account.notice.file < 0) return;
+  [[maybe_unused]] auto size = pwrite(account.notice.file, &held, 8, account.notice.offset);
+}
 
 }  // namespace
 
@@ -41,6 +50,7 @@ void record(void* pointer, Allocation allocation) {
     cancel(*stale.mapped().account, stale.mapped().size);
   }
   account.peak = std::max<uint64_t>(account.peak, account.held += allocation.size);
+  if (account.notice.at_once) write_notice(account);
   allocations.emplace(pointer, std::move(allocation));
 }
 
@@ -48,8 +58,21 @@ std::optional<Allocation> strike(void* pointer) {
   std::lock_guard lock(mutex);
   auto entry = allocations.extract(pointer);
   if (!entry) return std::nullopt;
-  entry.mapped().account->held -= entry.mapped().size;
+  Account& account = *entry.mapped().account;
+  account.held -= entry.mapped().size;
+  if (account.notice.at_once) write_notice(account);
   return std::move(entry.mapped());
+}
+
+void set_notice(Account& account, Notice notice) {
+  std::lock_guard lock(mutex);
+  account.notice = notice;
+}
+
+void publish(Account& account) {
+  if (account.published == account.held) return;
+  std::lock_guard lock(mutex);
+  write_notice(account);
 }
 
 }  // namespace ortrocm::guard

@@ -22,6 +22,13 @@ struct Budget {
   }
 };
 
+// Where other processes read what an account holds.
+struct Notice {
+  int file = -1;
+  int64_t offset = 0;
+  bool at_once = false;  // after every allocation, and not only when `publish` is called
+};
+
 // One session's memory. Only the functions below change the figures.
 struct Account {
   Account(uint64_t limit, std::shared_ptr<Budget> shared) : shared(std::move(shared)) {
@@ -38,6 +45,8 @@ struct Account {
   // A caller was refused, or asked what is free, and has allocated nothing since. That is the only
   // trace that MIGraphX and MIOpen leave when they find too little memory.
   std::atomic<bool> starved{false};
+  Notice notice;
+  std::atomic<uint64_t> published{0};
 };
 
 struct Allocation {
@@ -53,5 +62,8 @@ void record(void* pointer, Allocation allocation);
 
 // Takes a pointer off the books; its booking stands until it is cancelled.
 std::optional<Allocation> strike(void* pointer);
+
+void set_notice(Account& account, Notice notice);
+void publish(Account& account);
 
 }  // namespace ortrocm::guard

@@ -36,6 +36,9 @@ PYBIND11_MODULE(_guard, module) {
                              [](const Account& account) { return account.refused.load(); })
       .def_property_readonly("starved",
                              [](const Account& account) { return account.starved.load(); })
+      .def("publish", [](Account& account, int file, int64_t offset,
+                         bool at_once) { set_notice(account, {file, offset, at_once}); })
+      .def("stop_publishing", [](Account& account) { set_notice(account, {}); })
       // Calls a function with this thread's allocations charged to the account.
       .def("call", [](const std::shared_ptr<Account>& account, py::handle function,
                       const py::tuple& arguments) {
@@ -43,6 +46,7 @@ PYBIND11_MODULE(_guard, module) {
         enter(account);
         PyObject* result = PyObject_Call(function.ptr(), arguments.ptr(), nullptr);
         leave();
+        publish(*account);
         if (!result) throw py::error_already_set();
         account->starved = false;
         return py::reinterpret_steal<py::object>(result);

@@ -21,6 +21,7 @@ from ortrocm.planning.plan import MemoryUsage, Plan
 from ortrocm.runtime.process_limit import set_process_limit
 
 if TYPE_CHECKING:
+    from ortrocm.runtime.pool import SessionPool
     from ortrocm.runtime.session import InferenceSession
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "Plan",
     "ProbeError",
     "ProviderError",
+    "SessionPool",
     "devices",
     "memory_info",
     "set_process_limit",
@@ -43,6 +45,8 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "SessionPool":
+            return importlib.import_module("ortrocm.runtime.pool").SessionPool
         # The class derives from ONNX Runtime's, so it cannot exist until that is imported.
         if name != "InferenceSession":
             raise AttributeError(f"module 'ortrocm' has no attribute {name!r}")

@@ -1,10 +1,12 @@
 """Reads every setting: from the keyword, else the provider option, else the environment."""
 
 import logging
+import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ortrocm import ray_worker
 from ortrocm.sizes import Limit, parse_limit, unquoted
 
 log = logging.getLogger(__name__)
@@ -22,6 +24,8 @@ class Keywords:
     memory_limit: object = None
     device: object = None
     require_gpu: object = None
+    reserve: object = None
+    reserve_timeout: object = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,16 @@ class Settings:
     device: object
     device_setting: str
     require_gpu: bool
+    reserve: bool
+    reserve_timeout: float
+
+    @property
+    def auto_device(self) -> bool:
+        return is_auto(self.device)
+
+
+def is_auto(device: object) -> bool:
+    return isinstance(device, str) and unquoted(device).lower() == "auto"
 
 
 def session_settings(keywords: Keywords, options: Mapping[str, str]) -> Settings:
@@ -39,12 +53,14 @@ def session_settings(keywords: Keywords, options: Mapping[str, str]) -> Settings
         device=device,
         device_setting=device_setting,
         require_gpu=_switch("require_gpu", keywords.require_gpu, default=False),
+        reserve=_switch("reserve", keywords.reserve, default=False),
+        reserve_timeout=_seconds("reserve_timeout", keywords.reserve_timeout),
     )
 
 
 def process_limit() -> Limit:
     setting, value = _first("process_limit", None, {}, ())
-    return parse_process_limit(value, setting)
+    return (value is None and _ray_share()) or parse_process_limit(value, setting)
 
 
 def parse_process_limit(value: object, setting: str) -> Limit:
@@ -58,10 +74,32 @@ def guard_enabled() -> bool:
     return _switch("guard", None, default=True)
 
 
+def ledger_folder() -> str | None:
+    _, value = _first("ledger_dir", None, {}, ())
+    return os.path.abspath(os.path.expanduser(str(value))) if value else None
+
+
+def _ray_share() -> Limit | None:
+    assigned = ray_worker.assignment()
+    return Limit("Ray's num_gpus", share=assigned.share) if assigned and assigned.share else None
+
+
+def _seconds(name: str, value: object) -> float:
+    if value is None:
+        return 0
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}.")
+    if not float(value) >= 0:
+        raise ValueError(f"{name}={value!r} must be 0 or more seconds.")
+    return float(value)
+
+
 def _memory_limit(keyword: object, options: Mapping[str, str]) -> Limit:
     setting, value = _first("memory_limit", keyword, options, LIMIT_OPTIONS)
     if setting in LIMIT_OPTIONS and value in _UNLIMITED_OPTION_VALUES:
         value = "none"
+    if value is None and (share := _ray_share()):
+        return share
     return parse_limit("auto" if value is None else value, setting)
 
 

@@ -11,6 +11,7 @@ import pytest
 import ortrocm
 from ortrocm.hardware import libraries
 from ortrocm.sizes import GIB, MIB
+from tests.measure import inside
 from tests.models import blank_rows, chain, mebibytes, rows
 from tests.simulator import clients
 from tests.simulator.build import stand_ins
@@ -30,19 +31,6 @@ from tests.support import (
 @pytest.fixture(autouse=True)
 def no_arithmetic(driver):
     driver.skip_arithmetic = 1
-
-
-def inside(session, function):
-    """Calls a function on a thread that is working for the session."""
-    outcome = []
-
-    class Feed(dict):
-        def keys(self):
-            outcome.append(function())
-            return super().keys()
-
-    session.run(None, Feed(rows(1, 256)))
-    return outcome[0]
 
 
 @amd_builds

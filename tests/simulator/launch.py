@@ -16,7 +16,8 @@ from .tree import write_tree
 # Capabilities are dropped last, so that file permissions count as they do for an ordinary user.
 _ENTER = """
 set -e
-root=$1 shm_options=$2; shift 2
+root=$1 shm_options=$2 namespaces=$3; shift 3
+case $namespaces in *n) PATH=$PATH:/usr/sbin:/sbin ip link set lo up;; esac
 mount --rbind /sys/devices/system "$root/sys/devices/system"
 for node in null zero full random urandom; do
     : > "$root/dev/$node"; mount --bind "/dev/$node" "$root/dev/$node"
@@ -28,11 +29,6 @@ mount --rbind "$root/sys" /sys
 mount --rbind "$root/dev" /dev
 exec setpriv --securebits +noroot --bounding-set -all --inh-caps -all "$@"
 """
-_SANITIZERS = (
-    "ASAN_OPTIONS=detect_leaks=0",  # Python frees little at exit; the tests count leaks themselves
-    # ONNX Runtime is not instrumented, so TSan cannot see how its threads synchronise.
-    "TSAN_OPTIONS=ignore_noninstrumented_modules=1:halt_on_error=1:die_after_fork=0",
-)
 
 
 @functools.cache
@@ -48,11 +44,14 @@ def unavailable():
 
 
 @contextlib.contextmanager
-def simulated(host, command, *, env=None, libraries=(), hip=True, shm="rw", meminfo=False):
+def simulated(
+    host, command, *, env=None, libraries=(), hip=True, shm="rw", meminfo=False, offline=False
+):
     """Yields the arguments for `subprocess` that run `command` on the named host.
 
     `libraries` are folders searched before the stand-ins; `hip=False` leaves the stand-ins out.
     `shm` holds mount options for /dev/shm, and `meminfo=True` makes /proc/meminfo writable.
+    `offline=True` gives the host a network of its own, with loopback alone.
     """
     with tempfile.TemporaryDirectory(prefix="host-") as folder:
         root = Path(folder)
@@ -67,11 +66,9 @@ def simulated(host, command, *, env=None, libraries=(), hip=True, shm="rw", memi
             "SIMULATOR_LIBRARIES": str(stand_ins()),
             **(env or {}),
         }
-        if runtime := os.environ.get("SIMULATOR_PRELOAD"):
-            # Sanitizers need a fixed address space layout on kernels with many random bits.
-            command = ["setarch", "-R", "env", f"LD_PRELOAD={runtime}", *_SANITIZERS, *command]
-        arguments = ["unshare", "-Urm", "sh", "-c", _ENTER, "sh", folder, shm, *command]
-        yield {"args": arguments, "env": environment}
+        namespaces = "-Urmn" if offline else "-Urm"
+        enter = ["unshare", namespaces, "sh", "-c", _ENTER, "sh", folder, shm, namespaces]
+        yield {"args": [*enter, *command], "env": environment}
 
 
 def _is_setting(name):

@@ -8,9 +8,10 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from ortrocm.cli import bench_pool
 from ortrocm.errors import OrtRocmError, ProviderError
 from ortrocm.planning.plan import Plan
 from ortrocm.runtime import session_class
@@ -32,36 +33,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an input's shape; dimensions left open are 1",
     )
     parser.add_argument("--memory-limit", help='such as 6GiB, 50%%, "auto" or "none"')
-    parser.add_argument("--device", help="an index, PCI address or UUID")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--device", help='an index, PCI address or UUID, or "auto"')
+    where.add_argument("--all-gpus", action="store_true", help="time a SessionPool instead")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     session_type = session_class(required=True)
     from ortrocm.cli import bench_inputs
+    from ortrocm.runtime.pool import SessionPool
 
     if arguments.model and not os.path.isfile(arguments.model):
         raise ValueError(f"There is no model file {arguments.model!r}.")
     model = arguments.model or bench_inputs.built_in_model()
-    settings = {"memory_limit": arguments.memory_limit, "device": arguments.device}
-    with _runtime_errors(), session_type(model, **settings) as session:
-        if not arguments.json:
+    where = {} if arguments.all_gpus else {"device": arguments.device}
+    runner_type = SessionPool if arguments.all_gpus else session_type
+    with (
+        _runtime_errors(),
+        runner_type(model, memory_limit=arguments.memory_limit, **where) as runner,
+    ):
+        sessions = [w.session for w in runner._workers] if arguments.all_gpus else [runner]
+        for session in () if arguments.json else sessions:
             print(session.plan, flush=True)
         make_feed = bench_inputs.make_feed if arguments.model else bench_inputs.built_in_feed
-        feed = make_feed(dict(arguments.shape), session.get_inputs())
-        outputs = session.run(None, feed)  # not timed: it allocates, and MIGraphX compiles
-        if not arguments.model:
-            bench_inputs.check_built_in(feed, outputs)
+        feed = make_feed(dict(arguments.shape), sessions[0].get_inputs())
+
+        def check(outputs: Any) -> None:
+            if not arguments.model:
+                bench_inputs.check_built_in(feed, outputs)
+
         report = {
             "model": arguments.model,
             "shapes": {name: list(value.shape) for name, value in feed.items()},
             "answer_checked": not arguments.model,
-            "plan": _plan_fields(session.plan),
-            **_statistics(_time_runs(session, feed)),
-            "memory": _memory(session),
+            **(bench_pool.measure if arguments.all_gpus else _measure)(runner, feed, check),
         }
     print(json.dumps(report, indent=2) if arguments.json else _render(report))
     return 0
+
+
+def _measure(session: Any, feed: dict[str, Any], check: Callable[[Any], None]) -> dict[str, Any]:
+    check(session.run(None, feed))  # not timed: it allocates, and MIGraphX compiles
+    statistics = _statistics(_time_runs(session, feed))
+    return {"plan": _plan_fields(session.plan), **statistics, "memory": _memory(session)}
 
 
 def _shape(text: str) -> tuple[str, list[int]]:
@@ -131,6 +146,10 @@ def _render(report: dict[str, Any]) -> str:
     lines = [
         f"model:      {report['model'] or 'built-in MatMul; its answer matches numpy'}",
         f"inputs:     {' '.join(shapes)}",
+    ]
+    if "gpus" in report:
+        return "\n".join([*lines, *bench_pool.render(report)])
+    lines += [
         "latency:    " + "  ".join(f"{p} {ms:.3f} ms" for p, ms in report["latency_ms"].items()),
         f"throughput: {report['runs_per_second']:,.1f} runs/s over {report['runs']} runs",
     ]

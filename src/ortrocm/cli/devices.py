@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from ortrocm.errors import ProbeError
 from ortrocm.hardware.discovery import Gpu, survey
 from ortrocm.hardware.memory import quiet_memory_info
+from ortrocm.planning.claim import Claim, describe
+from ortrocm.planning.ledger import current_claims
 from ortrocm.sizes import format_size
 
 if TYPE_CHECKING:
@@ -52,11 +54,18 @@ def _report() -> dict[str, Any]:
         {"pci_address": node.pci_address, "uuid": node.uuid, "name": node.name, "reason": reason}
         for node, reason in found.hidden
     ]
-    return {"devices": list(map(_entry, found.gpus)), "hidden": hidden, "remarks": found.remarks}
+    claims, problems = current_claims()
+    entries = [_entry(gpu, claims) for gpu in found.gpus]
+    return {"devices": entries, "hidden": hidden, "remarks": [*found.remarks, *problems]}
 
 
-def _entry(gpu: Gpu) -> dict[str, Any]:
+def _entry(gpu: Gpu, claims: list[Claim]) -> dict[str, Any]:
     entry = {**dataclasses.asdict(gpu.device), "memory": None, "error": None}
+    entry["claims"] = [
+        {"pid": claim.pid, "program": claim.program, "reserved": claim.booked, "held": claim.held}
+        for claim in sorted(claims, key=lambda claim: claim.pid)
+        if claim.gpu == gpu.key
+    ]
     try:
         entry["memory"] = dataclasses.asdict(quiet_memory_info(gpu))
     except ProbeError as error:
@@ -81,6 +90,7 @@ def _render(report: dict[str, Any]) -> "RenderableType":
             figures = [bar, format_size(memory["free"]), format_size(memory["total"])]
         else:
             lines.append(entry["error"])
+        lines += [f"GPU {entry['index']}: {describe(**claim)}" for claim in entry["claims"]]
         name = entry["name"] + " (integrated)" * entry["integrated"]
         table.add_row(str(entry["index"]), name, entry["arch"], entry["pci_address"], *figures)
     lines += [f"{gpu['name']} at {gpu['pci_address']}: {gpu['reason']}" for gpu in report["hidden"]]

@@ -18,6 +18,11 @@ class Gpu:
     device: Device
     node: Node | None  # None if only HIP knows of it
 
+    @property
+    def key(self) -> str:
+        """Names the physical GPU or partition, alike in every process and container."""
+        return self.node.key if self.node else self.device.pci_address
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -64,6 +69,11 @@ def survey(*, refresh: bool = False) -> Survey:
             last = _take_survey(Masks(*state[1]), started)
         _latest = state, not started and bool(libraries.loaded(libraries.HIP)), last
     return last
+
+
+def nodes_under_mask(hip_mask: str) -> list[Node]:
+    """What HIP would list if HIP_VISIBLE_DEVICES had this value."""
+    return _predict(read_topology().nodes, Masks(_native.visibility_masks()[0], hip_mask))[0]
 
 
 def _take_survey(masks: Masks, started: bool) -> Survey:

@@ -38,6 +38,10 @@ class Node:
         return self.integrated and self.size > self.vram
 
     @property
+    def key(self) -> str:
+        return self.pci_address + ("" if self.partition is None else f"p{self.partition}")
+
+    @property
     def render_node(self) -> str:
         return f"/dev/dri/renderD{self.render_minor}"
 

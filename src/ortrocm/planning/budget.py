@@ -20,8 +20,11 @@ def headroom(free: int) -> int:
     return min(LARGEST_HEADROOM, free // 10)
 
 
-def compute_budget(asked: Limit, memory: MemoryInfo | None) -> Budget:
-    wanted = asked.bytes_of(memory.total if memory else None)
+def compute_budget(
+    asked: Limit, memory: MemoryInfo | None, *, promised: int = 0, booked: int = 0
+) -> Budget:
+    """`promised` is free but reserved by other sessions; `booked` is this session's reservation."""
+    wanted = booked or asked.bytes_of(memory.total if memory else None)
     if memory is None:
         limit = f"{format_size(wanted)} ({asked.setting})" if wanted else "none"
         return Budget(wanted, False, ("memory: cannot be read", f"limit: {limit}"))
@@ -34,11 +37,17 @@ def compute_budget(asked: Limit, memory: MemoryInfo | None) -> Budget:
     if asked.unlimited:
         return Budget(None, False, (*steps, f"limit: none ({asked.setting})"))
 
-    spare = headroom(memory.free)
-    room = memory.free - spare
-    arithmetic = (
-        f"{format_size(memory.free)} free - {format_size(spare)} headroom = {format_size(room)}"
-    )
+    if booked:
+        reservation = f"limit: {format_size(booked)} ({asked.setting}), reserved"
+        return Budget(booked, False, (*steps, reservation))
+
+    available = max(memory.free - promised, 0)
+    spare = headroom(available)
+    room = available - spare
+    arithmetic = f"{format_size(memory.free)} free"
+    if promised:
+        arithmetic += f" - {format_size(promised)} reserved by others"
+    arithmetic += f" - {format_size(spare)} headroom = {format_size(room)}"
     if wanted is None:
         return Budget(room, False, (*steps, f"limit: {arithmetic} (auto)"))
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ortrocm.hardware import hip
+from ortrocm.planning.admission import Admission
 from ortrocm.planning.plan import Plan
 from ortrocm.runtime import out_of_memory, process_limit
 from ortrocm.runtime.arena import Arena
@@ -35,6 +36,7 @@ class Setup:
     device_index: int
     providers: dict[str, Options]
     account: "Account | None"  # None without the guard
+    admission: Admission
     compact: bool  # the arena takes exactly what is asked for
     trimmable: bool
 
@@ -50,6 +52,8 @@ class GpuSession:
 
     def open(self, create: Callable[[], Any]) -> None:
         native = self._attempt(create, (), repeatable=True)
+        # The claim lasts as long as the native session, which can outlive this object.
+        weakref.finalize(native, _keep, self.setup.admission).atexit = False
         self._arena = Arena(native, self.setup.device_index, self._account)
         self._hip.clear_error()  # without the guard, the provider's own failed query leaves one
         _open_sessions[id(self)] = self
@@ -69,7 +73,7 @@ class GpuSession:
 
     def trim(self) -> None:
         if (arena := self._arena) and self.setup.trimmable:
-            arena.trim()
+            self._charged(arena.trim, ())
 
     def close(self) -> None:
         """Call it once the session has dropped its own references to the native one."""
@@ -81,6 +85,7 @@ class GpuSession:
             self.trim()
         self._arena.native = None
         self._arena = None
+        self.setup.admission.release()
         if self._account and self._account.held:
             log.warning(
                 "%s stay on %s until the session's IOBindings and OrtValues are deleted",
@@ -142,6 +147,10 @@ class GpuSession:
 
 def open_sessions() -> list[GpuSession]:
     return [session for ref in _open_sessions.valuerefs() if (session := ref())]
+
+
+def _keep(_: object) -> None:
+    pass
 
 
 def _call(function: Callable[..., T], args: tuple[Any, ...]) -> T:

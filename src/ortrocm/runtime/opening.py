@@ -14,13 +14,13 @@ from onnxruntime.capi.onnxruntime_inference_collection import check_and_normaliz
 from ortrocm.errors import CpuFallbackWarning, OrtRocmError, ProviderError, warn
 from ortrocm.hardware.device import parse_device
 from ortrocm.planning.plan import Plan
-from ortrocm.runtime import options, preparation
+from ortrocm.runtime import arrival, options, preparation
+from ortrocm.runtime.arrival import GpuUnavailable
 from ortrocm.runtime.gate import Gate
 from ortrocm.runtime.gpu_session import GpuSession, Setup
 from ortrocm.runtime.memory_patterns import without_memory_patterns
 from ortrocm.runtime.migraphx_session import MigraphxSession
 from ortrocm.runtime.options import CPU, MIGRAPHX, Options
-from ortrocm.runtime.preparation import GpuUnavailable
 from ortrocm.runtime.providers import HOST_PROVIDERS, Choice, choose
 from ortrocm.settings import Keywords, Settings, session_settings
 
@@ -53,11 +53,8 @@ def open_native(
     attached = not request and _has_providers(session._sess_options_initial)
     choice = Choice({}) if attached else _choose(request)
     wanted = session_settings(keywords, choice.amd_options)
-    if wanted.device is not None:  # junk is refused on every machine, not only those with a GPU
-        parse_device(wanted.device, wanted.device_setting)
     for_cpu = not (attached or choice.lacking or choice.accelerators)
-    if for_cpu and keywords.require_gpu is not None and wanted.require_gpu:
-        raise ProviderError("require_gpu=True contradicts `providers`, which asks for the CPU.")
+    _check_settings(wanted, keywords, for_cpu)
 
     fallback = {CPU: request.get(CPU, {})}
     try:
@@ -102,6 +99,19 @@ def unmanaged_plan(session: Any, reason: str | None = None) -> Plan:
     return Plan(accelerator(session) or CPU, None, None, None, False, steps)
 
 
+def _check_settings(wanted: Settings, keywords: Keywords, for_cpu: bool) -> None:
+    """Mistakes are refused on every machine, not only on those with a GPU."""
+    if wanted.device is not None and not wanted.auto_device:
+        parse_device(wanted.device, wanted.device_setting)
+    if for_cpu and keywords.require_gpu is not None and wanted.require_gpu:
+        raise ProviderError("require_gpu=True contradicts `providers`, which asks for the CPU.")
+    if wanted.reserve and not wanted.limit.explicit and not for_cpu:
+        setting = "ORTROCM_RESERVE" if keywords.reserve is None else "reserve"
+        raise ValueError(f'{setting} books the memory_limit, so give one, like "6GiB" or "25%".')
+    if wanted.reserve_timeout and not wanted.reserve:
+        log.warning("reserve_timeout has no effect without reserve=True")
+
+
 def _choose(request: Mapping[str, Options]) -> Choice:
     built_in = onnxruntime.get_available_providers()
     plugins = []
@@ -134,15 +144,20 @@ def _start_failures(choice: Choice, may_fall_back: bool) -> Iterator[None]:
 
 
 def _open_on_amd(session: Any, choice: Choice, wanted: Settings, gate: Gate) -> GpuSession:
-    setup = preparation.prepare(choice, wanted, session._sess_options_initial)
-    # A weak reference, so that deleting the session frees its memory without waiting for the GC.
-    create = functools.partial(_make_native_on_amd, weakref.proxy(session), setup)
-    gpu = (
-        MigraphxSession(setup, gate, create) if MIGRAPHX in choice.amd else GpuSession(setup, gate)
-    )
-    gpu.open(create)
-    if setup.plan.provider not in session._providers:
-        raise GpuUnavailable(f"ONNX Runtime left {setup.plan.provider} out; its log says why.")
+    admitted = arrival.arrive(choice.amd, wanted, session._model_path or session._model_bytes)
+    try:
+        arrival.report_problems(admitted, wanted)
+        setup = preparation.prepare(choice, wanted, admitted, session._sess_options_initial)
+        # A weak reference, so that deleting the session frees it without waiting for the GC.
+        create = functools.partial(_make_native_on_amd, weakref.proxy(session), setup)
+        migraphx = MIGRAPHX in choice.amd
+        gpu = MigraphxSession(setup, gate, create) if migraphx else GpuSession(setup, gate)
+        gpu.open(create)
+        if setup.plan.provider not in session._providers:
+            raise GpuUnavailable(f"ONNX Runtime left {setup.plan.provider} out; its log says why.")
+    except BaseException:
+        admitted.release()
+        raise
     return gpu
 
 
@@ -163,5 +178,6 @@ def _check_foreign(session: Any, wanted: Settings) -> None:
         )
     ignored = [wanted.limit.setting] * wanted.limit.explicit
     ignored += [wanted.device_setting] * (wanted.device is not None)
+    ignored += ["reserve"] * wanted.reserve
     if ignored:
         warn(f"{' and '.join(ignored)} cannot be applied to {provider}. Use its own options.")

@@ -1,19 +1,17 @@
-"""Gets a GPU ready for a session: the provider, the device, the limit and the options."""
+"""Works out a session's limit and provider options, once it has a GPU."""
 
 import contextlib
 import logging
 from typing import Any
 
-from ortrocm import _native, settings
-from ortrocm.errors import NoDeviceError, OrtRocmError, ProbeError, ProviderError, warn
-from ortrocm.hardware import hip, libraries
+from ortrocm import settings
+from ortrocm.errors import ProbeError, warn
 from ortrocm.hardware.device import Device
-from ortrocm.hardware.discovery import survey
 from ortrocm.hardware.memory import MemoryInfo, memory_info
+from ortrocm.planning.admission import Admission
 from ortrocm.planning.budget import Budget, compute_budget
-from ortrocm.planning.placement import preferred
 from ortrocm.planning.plan import Plan
-from ortrocm.runtime import options, out_of_memory, process_limit, provider_library
+from ortrocm.runtime import options, out_of_memory, process_limit
 from ortrocm.runtime.gpu_session import Setup
 from ortrocm.runtime.options import MIGRAPHX, ROCM, Options
 from ortrocm.runtime.providers import Choice
@@ -26,20 +24,11 @@ _EXACT = "kSameAsRequested"
 _GUARD_IS_OFF = "ORTROCM_GUARD=0"
 
 
-class GpuUnavailable(Exception):
-    """The session can only run on the CPU. The text gives the cause and the fix."""
-
-    def __init__(self, reason: str, kind: type[OrtRocmError] = ProviderError) -> None:
-        super().__init__(reason)
-        self.kind = kind
-
-
-def prepare(choice: Choice, wanted: Settings, session_options: Any) -> Setup:
-    _start(choice.amd, wanted)
-    device = _chosen_device(wanted)
+def prepare(choice: Choice, wanted: Settings, admitted: Admission, session_options: Any) -> Setup:
+    device = admitted.gpu.device
     unguarded = _engage_guard(choice.amd, device)
     memory = _read_memory(device)
-    budget = _budget(wanted, device, memory)
+    budget = _budget(wanted, admitted, memory)
 
     given = choice.amd_options
     own_allocator = _own_allocator(given, session_options)
@@ -70,53 +59,18 @@ def prepare(choice: Choice, wanted: Settings, session_options: Any) -> Setup:
 
         shared = process_limit.shared_budget(device.index, memory.total if memory else None)
         account = Account(budget.limit, shared)
+        if admitted.holding:
+            admitted.holding.follow(account, at_once=bool(admitted.booked))
     enforced = bool(budget.limit) and not gap
     return Setup(
         plan=Plan(choice.amd[0], device, memory, budget.limit, enforced, tuple(steps)),
         device_index=device.index,
         providers=providers,
         account=account,
+        admission=admitted,
         compact=trimmable and providers.get(ROCM, {}).get("arena_extend_strategy") == _EXACT,
         trimmable=trimmable,
     )
-
-
-def _start(providers: tuple[str, ...], wanted: Settings) -> None:
-    if hip.forked():
-        raise ProviderError(f"Cannot make a GPU session: {hip.FORKED}. {hip.FORK_ADVICE}")
-    has_hip = libraries.load_providers_hip()
-    found = survey()
-    if not found.gpus:
-        # Programs written for one GPU pass device_id 0 without meaning a particular one.
-        if wanted.device is not None and (wanted.device_setting, wanted.device) != (
-            "device_id",
-            "0",
-        ):
-            found.find(wanted.device, wanted.device_setting)
-        raise GpuUnavailable(found.describe(), NoDeviceError)
-    try:
-        # The ROCm provider aborts the process if it is loaded while HIP finds no GPU.
-        if has_hip:
-            hip.library().devices()
-    except _native.Failure as failure:
-        raise GpuUnavailable(
-            f"the kernel lists a GPU, but HIP does not start: {failure}. Check that this ROCm "
-            f"release supports {found.devices[0].arch} and the loaded amdgpu driver."
-        ) from None
-    for provider in providers:
-        if problem := provider_library.load(provider):
-            raise GpuUnavailable(
-                f"{provider} cannot be loaded: {problem}. Install the ROCm release that this "
-                "ONNX Runtime was built for, or the wheel that was built for your ROCm."
-            )
-    hip.start()
-
-
-def _chosen_device(wanted: Settings) -> Device:
-    found = survey()
-    if wanted.device is None:
-        return preferred(found.devices)[0]
-    return found.find(wanted.device, wanted.device_setting).device
 
 
 def _engage_guard(providers: tuple[str, ...], device: Device) -> str | None:
@@ -137,8 +91,11 @@ def _read_memory(device: Device) -> MemoryInfo | None:
         return None
 
 
-def _budget(wanted: Settings, device: Device, memory: MemoryInfo | None) -> Budget:
-    budget = compute_budget(wanted.limit, memory)
+def _budget(wanted: Settings, admitted: Admission, memory: MemoryInfo | None) -> Budget:
+    device = admitted.gpu.device
+    budget = compute_budget(
+        wanted.limit, memory, promised=admitted.promised, booked=admitted.booked
+    )
     if budget.limit is not None and budget.limit < MIB:
         lines = "\n  ".join([f"Out of memory on {device}.", *budget.steps])
         raise out_of_memory.create(f"{lines}\nClose other programs on it, or choose another GPU.")

@@ -40,8 +40,11 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     """onnxruntime.InferenceSession, on the right AMD GPU and within a memory limit.
 
     memory_limit: bytes, a size ("6GiB"), a share of the GPU ("50%", 0.5), "auto" or "none".
-    device: an index, PCI address, UUID or Device. The default is the first discrete GPU.
+    device: an index, PCI address, UUID or Device, or "auto" for the least loaded GPU.
+        The default is the first discrete GPU.
     require_gpu: raise instead of warning when the session would run on the CPU.
+    reserve: book `memory_limit` against other ortrocm sessions, in any process.
+    reserve_timeout: the seconds to wait for room to book.
     """
 
     plan: Plan
@@ -56,11 +59,13 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         memory_limit: int | float | str | None = None,
         device: int | str | Device | None = None,
         require_gpu: bool | None = None,
+        reserve: bool | None = None,
+        reserve_timeout: float | None = None,
         **kwargs: Any,
     ) -> None:
         if unknown := sorted(kwargs.keys() - _STOCK_KEYWORDS):
             log.warning("InferenceSession knows no argument %s", ", ".join(unknown))
-        self.__keywords = Keywords(memory_limit, device, require_gpu)
+        self.__keywords = Keywords(memory_limit, device, require_gpu, reserve, reserve_timeout)
         self.__may_fall_back = int(kwargs.get("enable_fallback", 1)) == 1
         self.__disabled_optimizers = kwargs.get("disabled_optimizers")
         self.__gate = Gate()

@@ -1,0 +1,88 @@
+"""A session's claim on a GPU, and the file that holds it. docs/multi-gpu.md gives the format."""
+
+import json
+import os
+import re
+import sys
+from dataclasses import dataclass
+
+from ortrocm.sizes import format_size
+
+SUFFIX = ".claim"
+LARGEST_FILE = 4096
+_HEADER = b"ortrocm-claim 1\n"
+HELD_OFFSET = len(_HEADER)
+_JSON_OFFSET = HELD_OFFSET + 8
+_FIELDS = {
+    "gpu": str,
+    "pid": int,
+    "pid_namespace": int,
+    "program": str,
+    "booked": int,
+    "expected": int,
+}
+
+
+@dataclass(frozen=True)
+class Claim:
+    gpu: str  # Gpu.key
+    pid: int
+    pid_namespace: int
+    program: str
+    booked: int  # 0 without a reservation
+    expected: int  # what it is likely to take; only placement looks at this
+    held: int = 0
+
+    @property
+    def process(self) -> tuple[int, int]:
+        return self.pid_namespace, self.pid
+
+    def __str__(self) -> str:
+        return describe(self.pid, self.program, self.booked, self.held)
+
+
+def describe(pid: int, program: str, reserved: int, held: int) -> str:
+    program = "".join(filter(str.isprintable, program))  # another user may have written it
+    booking = f"{format_size(reserved)} reserved" if reserved else "no reservation"
+    return f"pid {pid} ({program}): {booking}, {format_size(held)} held"
+
+
+def this_process() -> tuple[int, int]:
+    """Containers that share a ledger use the same pids."""
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino, os.getpid()
+    except OSError:
+        return 0, os.getpid()
+
+
+def new_claim(gpu: str, booked: int, expected: int) -> Claim:
+    namespace, pid = this_process()
+    name = next(iter(sys.argv), "")
+    program = os.path.basename(sys.executable or "" if name[:1] in ("", "-") else name)
+    return Claim(gpu, pid, namespace, program[:100], booked, expected)
+
+
+def encode(claim: Claim) -> bytes:
+    fields = json.dumps({name: getattr(claim, name) for name in _FIELDS})
+    return _HEADER + claim.held.to_bytes(8, "little") + fields.encode()
+
+
+def decode(data: bytes) -> Claim:
+    """Raises ValueError, with what is wrong."""
+    if not data.startswith(_HEADER):
+        newer = re.match(rb"ortrocm-claim (\d{1,9})\n", data)
+        raise ValueError(
+            f"has format {newer[1].decode()}, so upgrade ortrocm" if newer else "is not a claim"
+        )
+    if len(data) > LARGEST_FILE:
+        raise ValueError(f"is larger than {LARGEST_FILE} bytes")
+    try:
+        fields = json.loads(data[_JSON_OFFSET:].decode())
+        values = [fields[name] for name in _FIELDS]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise ValueError("is damaged") from None
+    for value, kind in zip(values, _FIELDS.values(), strict=True):
+        if type(value) is not kind or (isinstance(value, int) and not 0 <= value < 2**64):
+            raise ValueError("is damaged")
+    values.append(int.from_bytes(data[HELD_OFFSET:_JSON_OFFSET], "little"))
+    return Claim(*values)

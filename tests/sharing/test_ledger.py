@@ -1,0 +1,153 @@
+"""A ledger that is shared, damaged or out of reach."""
+
+import os
+import stat
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ortrocm
+from ortrocm.planning import claim
+from ortrocm.sizes import GIB
+from tests.models import chain
+from tests.properties import seeded
+from tests.sharing.workers import Worker, claim_files, hold, ledger
+from tests.support import builds, cli, host
+
+# Format 1, which later releases must go on reading.
+STORED = (
+    b"ortrocm-claim 1\n\x00\x00\x00\x40\x00\x00\x00\x00"
+    b'{"gpu": "0000:03:00.0", "pid": 7, "pid_namespace": 9, "program": "serve.py", '
+    b'"booked": 12884901888, "expected": 12884901888}'
+)
+
+
+def reserve():
+    return ortrocm.InferenceSession(chain(), memory_limit="5GiB", reserve=True)
+
+
+def assert_placement_warns_and_reserving_raises(cause):
+    with pytest.warns(RuntimeWarning, match=cause):
+        assert ortrocm.InferenceSession(chain(), device="auto").plan.device
+    assert ortrocm.InferenceSession(chain()).plan.device
+    with pytest.raises(ortrocm.OrtRocmError, match=f"Cannot reserve.*{cause}"):
+        reserve()
+
+
+def test_the_stored_format():
+    expected = claim.Claim("0000:03:00.0", 7, 9, "serve.py", 12 * GIB, 12 * GIB, held=GIB)
+    assert (claim.decode(STORED), claim.encode(expected)) == (expected, STORED)
+
+
+@seeded
+@given(st.integers(0, len(STORED)), st.integers(0, 30), st.binary(max_size=8))
+def test_a_damaged_claim_is_refused_or_well_formed(start, length, noise):
+    try:
+        found = claim.decode(STORED[:start] + noise + STORED[start + length :])
+    except ValueError:
+        return
+    assert str(found).isprintable()
+    assert claim.decode(claim.encode(found)) == found
+
+
+@builds("rocm")
+@host("two_radeons")
+def test_an_unreadable_claim_counts_while_it_is_held():
+    path = ledger() / "other.claim"
+    for content, cause in (
+        (b"", "is not a claim"),
+        (STORED[:-5], "is damaged"),
+        (STORED.replace(b"12884901888", b"-1"), "is damaged"),
+        (STORED[:24] + b"[" * 4000, "is damaged"),
+        (STORED + b" " * 10**6, "is larger than"),
+        (STORED.replace(b"claim 1", b"claim 2"), "has format 2"),
+    ):
+        descriptor = hold(path, content)
+        assert_placement_warns_and_reserving_raises(cause)
+        os.close(descriptor)
+    assert "has format 2" not in cli("devices").stdout
+    reserve()
+    assert not path.exists()
+
+
+@builds("rocm")
+@host("radeon")
+def test_truncating_a_sessions_own_claim_does_not_crash_it(driver):
+    session = reserve()
+    os.truncate(claim_files()[0], 0)
+    session.close()
+    assert (driver.gpu.held, claim_files()) == (0, [])
+
+
+@builds("rocm")
+@host("two_radeons")
+def test_a_stopped_lock_holder_costs_a_bounded_wait(driver):
+    hold(ledger() / "other.claim", STORED)
+    hold(ledger())
+    refused = Worker(memory_limit="1GiB", reserve=True)
+    with pytest.warns(RuntimeWarning, match="stopped process"):
+        assert ortrocm.InferenceSession(chain(), device="auto").plan.device.index == 1
+    assert "Cannot reserve memory" in str(refused.outcome())
+
+
+@builds("rocm")
+@pytest.mark.parametrize(
+    "cause",
+    [
+        pytest.param("Read-only", marks=host("two_radeons", shm="ro")),
+        pytest.param("No space", marks=host("two_radeons", shm="size=4k")),
+    ],
+)
+def test_a_folder_that_cannot_be_written(cause):
+    if cause == "No space":
+        Path("/dev/shm/filler").write_bytes(bytes(4096))
+    assert_placement_warns_and_reserving_raises(cause)
+    assert not claim_files()
+
+
+@builds("rocm")
+@host("two_radeons")
+def test_a_default_folder_that_is_not_private_is_refused(tmp_path, monkeypatch):
+    ledger().symlink_to(tmp_path)
+    assert_placement_warns_and_reserving_raises("Cannot use the ledger")
+    assert not list(tmp_path.iterdir())
+    ledger().unlink()
+
+    reserve()
+    assert stat.S_IMODE(ledger().stat().st_mode) == 0o700
+    ledger().chmod(0o777)
+    assert_placement_warns_and_reserving_raises("chmod 700")
+
+    # The simulated host has one user, so the process takes another's id instead.
+    monkeypatch.setattr(os, "geteuid", lambda: 1234)
+    Path("/dev/shm/ortrocm-1234").mkdir(0o700)
+    assert_placement_warns_and_reserving_raises("belongs to uid 0")
+
+
+@builds("rocm")
+@host("radeon")
+def test_links_and_pipes_in_the_folder_are_not_followed(tmp_path):
+    hold(tmp_path / "target", STORED)
+    ledger().mkdir(0o700)
+    (ledger() / "link.claim").symlink_to(tmp_path / "target")
+    os.mkfifo(ledger() / "pipe.claim")
+    (ledger() / "folder.claim").mkdir()
+    assert reserve().plan.limit == 5 * GIB
+    assert (tmp_path / "target").read_bytes() == STORED
+
+
+@builds("rocm")
+@host("radeon")
+def test_a_shared_folder(tmp_path, monkeypatch):
+    tmp_path.chmod(0o1777)
+    monkeypatch.setenv("ORTROCM_LEDGER_DIR", f'"{tmp_path}"')
+    os.umask(0o077)
+    session = reserve()
+    assert [stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()] == [0o644]
+    session.close()
+    hold(tmp_path / "other.claim", STORED)
+    with pytest.raises(ortrocm.OutOfMemoryError, match=r"pid 7 \(serve.py\): 12 GiB reserved"):
+        reserve()
+    assert not ledger().exists()

@@ -1,0 +1,205 @@
+"""reserve=True."""
+
+import gc
+import json
+import os
+import random
+import signal
+import time
+
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidProtobuf
+
+import ortrocm
+from ortrocm.planning.ledger import current_claims
+from ortrocm.sizes import GIB, MIB
+from tests.models import chain, mebibytes, rows
+from tests.sharing.workers import Worker, claim_files, started_together
+from tests.support import CPU, NO_GUARD, amd_builds, builds, cli, host, open_descriptors, sanitized
+
+
+def reserved(size, model=None, **arguments):
+    return ortrocm.InferenceSession(
+        model or chain(256), memory_limit=size, reserve=True, **arguments
+    )
+
+
+@amd_builds
+@host("two_radeons")
+def test_of_eight_workers_six_run_and_two_are_told_who_holds_what(driver):
+    driver.skip_arithmetic = 1
+    workers, outcomes = started_together(
+        8, device="auto", memory_limit="5GiB", reserve=True, run=200
+    )
+    refusals = [error for error in outcomes if isinstance(error, ortrocm.OutOfMemoryError)]
+    assert [gpu.gemms for gpu in driver.gpus[:2]] == [3, 3]
+    assert [plan.limit for plan in outcomes if plan not in refusals] == [5 * GIB] * 6
+    assert isinstance(refusals[0], Fail)
+    assert "5 GiB wanted, 512 MiB can be booked" in str(refusals[0])
+    for worker, outcome in zip(workers, outcomes, strict=True):
+        assert (f"pid {worker.process.pid} " in str(refusals[1])) == (outcome not in refusals)
+
+
+@amd_builds
+@host("radeon")
+@sanitized
+def test_allocated_memory_counts_once_and_other_limits_leave_the_rest_alone(driver):
+    driver.skip_arithmetic = 1
+    first = reserved("10GiB")
+    for step in (lambda: None, lambda: first.run(None, mebibytes(512)), first.trim):
+        step()
+        assert [claim.held for claim in current_claims()[0]] == [driver.gpu.held]
+        for limit in ("auto", "8GiB"):
+            with ortrocm.InferenceSession(chain(), memory_limit=limit) as other:
+                assert other.plan.limit == 6 * GIB - 512 * MIB
+                assert "reserved by others" in str(other.plan)
+        reserved(6 * GIB - 512 * MIB).close()
+        with pytest.raises(ortrocm.OutOfMemoryError):
+            reserved(6 * GIB - 511 * MIB)
+
+
+@builds("rocm")
+@host("radeon", env=NO_GUARD)
+def test_without_the_guard_allocated_memory_counts_twice_and_never_overbooks(driver):
+    driver.skip_arithmetic = 1
+    first = reserved("10GiB")
+    first.run(None, mebibytes(1024))
+    with pytest.raises(ortrocm.OutOfMemoryError):
+        reserved("5GiB")
+    reserved("3GiB")
+
+
+@builds("rocm")
+@host("radeon")
+def test_a_reserved_limit_is_refused_and_never_lowered(driver):
+    driver.occupy(graphics=12 * GIB)
+    with pytest.raises(ortrocm.OutOfMemoryError, match=r"(?s)4 GiB free.*No room came in 0\.2 s"):
+        reserved("50%", reserve_timeout=0.2)
+    with pytest.raises(ortrocm.OutOfMemoryError, match="more than an empty GPU gives"):
+        reserved("100%", reserve_timeout=float("inf"))
+
+
+@builds("rocm")
+@host("two_radeons", env={"ORTROCM_RESERVE": "1", "ORTROCM_MEMORY_LIMIT": "10GiB"})
+def test_it_waits_for_a_killed_holder_under_another_mask():
+    holder = Worker(env={"HIP_VISIBLE_DEVICES": "1"})
+    address = holder.outcome().device.pci_address
+    waiter = Worker(env={"HIP_VISIBLE_DEVICES": "0,1"}, device=1, reserve_timeout=60)
+    assert waiter.outcome(timeout=1) is None
+    holder.kill()
+    assert waiter.outcome().device.pci_address == address
+    assert len(claim_files()) == 1
+
+
+@amd_builds
+@host("radeon")
+def test_a_claim_ends_with_its_session():
+    gc.disable()
+    session = reserved("10GiB")
+    session.set_providers()
+    session.run(None, rows(1, 256))
+    assert len(claim_files()) == 1
+    session.close()
+    descriptors = open_descriptors()
+    assert not claim_files()
+
+    with pytest.raises(InvalidProtobuf) as caught:
+        reserved("10GiB", b"not a model")
+    assert not claim_files(), f"{caught.value!r} keeps the claim"
+
+    native = reserved("10GiB")._sess
+    assert len(claim_files()) == 1
+    del native
+    assert (claim_files(), open_descriptors()) == ([], descriptors)
+
+    moved = reserved("10GiB")
+    moved.set_providers([CPU])
+    assert not claim_files()
+
+
+@builds("rocm")
+@host("radeon")
+@pytest.mark.parametrize("child", ["lives on", "exits"])
+def test_a_forked_child_neither_keeps_nor_ends_the_claim(child):
+    def fork(session):
+        read, write = os.pipe()
+        if (pid := os.fork()) == 0:
+            session.close()
+            gc.collect()
+            os.write(write, b".")
+            time.sleep(30 if child == "lives on" else 0)
+            os._exit(0)
+        os.read(read, 1)
+        return pid
+
+    parent = Worker(memory_limit="10GiB", reserve=True, then=fork)
+    pid = parent.outcome()
+    with pytest.raises(ortrocm.OutOfMemoryError):
+        reserved("10GiB")
+    parent.process.kill()
+    reserved("10GiB", reserve_timeout=5)
+    if child == "lives on":
+        os.kill(pid, signal.SIGKILL)
+
+
+@builds("rocm")
+@host("two_radeons")
+def test_devices_shows_the_claims(driver):
+    _sessions = [reserved("5GiB", device=1), ortrocm.InferenceSession(chain(256))]
+    found = json.loads(cli("devices", "--json").stdout)["devices"]
+    assert [(c["pid"], c["reserved"], c["held"]) for gpu in found for c in gpu["claims"]] == [
+        (os.getpid(), 0, driver.held[0]),
+        (os.getpid(), 5 * GIB, driver.held[1]),
+    ]
+    assert "5 GiB reserved, 256 KiB held" in cli("devices").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"reserve": True}, "books the memory_limit"),
+        ({"reserve": True, "memory_limit": "none"}, "books the memory_limit"),
+        ({"reserve": "5GiB"}, "neither true nor false"),
+        ({"reserve_timeout": -1}, "0 or more seconds"),
+        ({"reserve_timeout": float("nan")}, "0 or more seconds"),
+        ({"reserve_timeout": "soon"}, "number of seconds"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ortrocm.InferenceSession(chain(), **arguments)
+
+
+@builds("rocm")
+@host("two_radeons")
+def test_thirty_two_processes_killed_at_random_never_overbook(driver):
+    driver.skip_arithmetic = 1
+    chance = random.Random(4)
+    running, granted = [], {}
+
+    def start():
+        size = chance.randint(1, 6)
+        arguments = {"memory_limit": size * GIB, "run": size * 200, "reserve_timeout": 60}
+        running.append(Worker(device="auto", reserve=True, **arguments))
+
+    for _ in range(32):
+        start()
+    grants = most = 0
+    while grants < 40:
+        time.sleep(chance.random() / 20)
+        for worker in running:
+            if plan := worker.outcome(timeout=0):
+                granted[worker], grants = plan, grants + 1
+        # From what the workers were told, and not from the ledger.
+        for index in (0, 1):
+            booked = sum(plan.limit for plan in granted.values() if plan.device.index == index)
+            most = max(most, booked)
+        victim = chance.choice(list(granted) if granted and chance.random() < 0.3 else running)
+        victim.kill()
+        running.remove(victim)
+        granted.pop(victim, None)
+        start()
+    for worker in running:
+        worker.kill()
+    assert 12 * GIB <= most <= 16 * GIB - 512 * MIB
+    assert (current_claims(), claim_files()) == (([], []), [])
