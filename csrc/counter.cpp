@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <glob.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -45,8 +46,8 @@ Counter::~Counter() {
 
 // A daemon closes all its descriptors, and the number may by now belong to another file.
 bool Counter::still_open() const {
-  struct stat status;
-  return file_ >= 0 && fstat(file_, &status) == 0 && status.st_dev == device_ &&
+  struct stat status;  // glibc's fstat() goes through fstatat, which takes twice as long
+  return file_ >= 0 && syscall(SYS_fstat, file_, &status) == 0 && status.st_dev == device_ &&
          status.st_ino == inode_;
 }
 

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <map>
 
 #include "shared_library.h"
 #include "vendor_api.h"
@@ -34,10 +35,13 @@ class RocmSmi {
   Memory memory(uint64_t pci_id, int pool) {
     if (!started_) start();
     uint32_t index = index_of(pci_id);
-    uint64_t total = 0, used = 0;  // some releases look at these after a failed read
-    check(total_(index, pool, &total), "rsmi_dev_memory_total_get");
+    uint64_t& known_total = totals_[{index, pool}];
+    uint64_t total = known_total, used = 0;  // some releases look at these after a failed read
+    if (!total) check(total_(index, pool, &total), "rsmi_dev_memory_total_get");
     check(usage_(index, pool, &used), "rsmi_dev_memory_usage_get");
-    return Memory::from_used(used, total);
+    Memory memory = Memory::from_used(used, total);
+    known_total = total;  // only once it has proved possible
+    return memory;
   }
 
  private:
@@ -87,6 +91,7 @@ class RocmSmi {
   bool has_private_locks_;
   bool started_ = false;
   std::vector<uint64_t> pci_ids_;
+  std::map<std::pair<uint32_t, int>, uint64_t> totals_;
 };
 
 std::mutex mutex;

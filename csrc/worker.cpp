@@ -23,8 +23,10 @@ Memory Worker::ask(std::packaged_task<Memory()> query, std::chrono::milliseconds
   query_ = std::move(query);
   deadline_ = deadline;
   busy_ = true;
-  changed_.notify_all();
   uint64_t turn = finished_;
+  lock.unlock();  // or the worker would wake only to wait for the mutex
+  changed_.notify_all();
+  lock.lock();
   if (!changed_.wait_until(lock, deadline, [&] { return finished_ > turn; })) throw silence();
   return answer.get();
 }
@@ -39,7 +41,9 @@ void Worker::serve() {
     lock.lock();
     busy_ = false;
     ++finished_;
+    lock.unlock();
     changed_.notify_all();
+    lock.lock();
   }
 }
 

@@ -9,6 +9,25 @@ namespace py = pybind11;
 using namespace ortrocm;
 using namespace ortrocm::guard;
 
+namespace {
+
+// call(function, arguments): with this thread's allocations charged to the account in `self`.
+// Every run pays for it, so it is a plain C function: pybind11's dispatch would triple its cost.
+PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  if (count != 2 || !PyTuple_Check(arguments[1]))
+    return PyErr_Format(PyExc_TypeError, "call() takes a function and a tuple");
+  auto& account = *static_cast<std::shared_ptr<Account>*>(PyCapsule_GetPointer(self, nullptr));
+  refresh();
+  enter(account);
+  PyObject* result = PyObject_Call(arguments[0], arguments[1], nullptr);
+  leave();
+  publish(*account);
+  if (result) account->starved = false;
+  return result;
+}
+
+}  // namespace
+
 PYBIND11_MODULE(_guard, module) {
   py::module_::import("ortrocm._native");  // for its Hip and Gauge types
 
@@ -26,11 +45,14 @@ PYBIND11_MODULE(_guard, module) {
            })
       .def_property_readonly("held", [](const Budget& budget) { return budget.booked.load(); });
 
-  py::class_<Account, std::shared_ptr<Account>>(module, "Account")
+  py::class_<Account, std::shared_ptr<Account>>(module, "Account", py::buffer_protocol())
       .def(py::init([](std::optional<uint64_t> limit, std::shared_ptr<Budget> shared) {
         return std::make_shared<Account>(limit.value_or(kUnlimited), std::move(shared));
       }))
       .def_property_readonly("held", [](const Account& account) { return account.held.load(); })
+      .def_buffer([](Account& account) {  // `held`, for a check that every run makes
+        return py::buffer_info(reinterpret_cast<const uint64_t*>(&account.held), 1, true);
+      })
       .def_property_readonly("peak", [](const Account& account) { return account.peak.load(); })
       .def_property_readonly("refused",
                              [](const Account& account) { return account.refused.load(); })
@@ -39,16 +61,11 @@ PYBIND11_MODULE(_guard, module) {
       .def("publish", [](Account& account, int file, int64_t offset,
                          bool at_once) { set_notice(account, {file, offset, at_once}); })
       .def("stop_publishing", [](Account& account) { set_notice(account, {}); })
-      // Calls a function with this thread's allocations charged to the account.
-      .def("call", [](const std::shared_ptr<Account>& account, py::handle function,
-                      const py::tuple& arguments) {
-        refresh();
-        enter(account);
-        PyObject* result = PyObject_Call(function.ptr(), arguments.ptr(), nullptr);
-        leave();
-        publish(*account);
-        if (!result) throw py::error_already_set();
-        account->starved = false;
-        return py::reinterpret_steal<py::object>(result);
+      .def_property_readonly("call", [](const std::shared_ptr<Account>& account) {
+        static PyMethodDef method{"call", PyCFunction(reinterpret_cast<void (*)()>(call)),
+                                  METH_FASTCALL, nullptr};
+        py::capsule self(new std::shared_ptr<Account>(account),
+                         [](void* copy) { delete static_cast<std::shared_ptr<Account>*>(copy); });
+        return py::reinterpret_steal<py::object>(PyCFunction_New(&method, self.ptr()));
       });
 }

@@ -20,7 +20,7 @@ LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray to loopback
 }
 UNMASKED = {"RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1"}
-# Without amdsmi, Ray takes the GPUs for NVIDIA's and sets CUDA_VISIBLE_DEVICES instead.
+# Ray recognises AMD GPUs through amdsmi.
 FOUND_BY_RAY = {"prepare": smi_libraries(rocm_smi=True, amdsmi=True), "offline": True}
 
 
@@ -97,7 +97,7 @@ def test_an_actor_gets_rays_gpu_and_its_share_as_a_limit(_, driver):
 
 @builds("rocm")
 @pytest.mark.filterwarnings("ignore")
-@host("two_radeons", env=LOCAL, offline=True)
+@host("two_radeons", env=LOCAL, **FOUND_BY_RAY)
 def test_the_example(driver, tmp_path, monkeypatch):
     paths = [tmp_path / name for name in ("model.onnx", "in.npy", "out.npy")]
     paths[0].write_bytes(chain())

@@ -1,6 +1,7 @@
 """Lists the GPUs as HIP would, or as HIP does once it has started."""
 
 import errno
+import functools
 import os
 import threading
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from ortrocm import _native
 from ortrocm.errors import NoDeviceError
 from ortrocm.hardware import hip, libraries
 from ortrocm.hardware.device import Device, matching, parse_device
+from ortrocm.hardware.gauge import gauge_of
 from ortrocm.hardware.topology import NO_UUID, Node, read_topology
 from ortrocm.hardware.visibility import Masks, apply_masks, hip_variable
 
@@ -17,6 +19,10 @@ from ortrocm.hardware.visibility import Masks, apply_masks, hip_variable
 class Gpu:
     device: Device
     node: Node | None  # None if only HIP knows of it
+
+    @functools.cached_property
+    def gauge(self) -> _native.Gauge | None:
+        return gauge_of(self.node) if self.node else None
 
     @property
     def key(self) -> str:

@@ -9,14 +9,13 @@ from ortrocm.errors import ProbeError
 from ortrocm.hardware import hip, libraries
 from ortrocm.hardware.device import Device
 from ortrocm.hardware.discovery import Gpu, survey
-from ortrocm.hardware.gauge import gauge_of
 from ortrocm.hardware.topology import Node, pci_id
 from ortrocm.sizes import format_size
 
 SOURCES = ("hip", "rocm_smi", "amdsmi", "sysfs")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class MemoryInfo:
     """Bytes on one GPU. `notes` says why earlier sources were passed over, or a figure lowered."""
 
@@ -26,6 +25,12 @@ class MemoryInfo:
     source: str
     notes: tuple[str, ...]
 
+    def __init__(self, free: int, total: int, used: int, source: str, notes: tuple[str, ...]):
+        # A frozen dataclass's own __init__ takes as long as reading the kernel's counter.
+        fields = self.__dict__
+        fields["free"], fields["total"], fields["used"] = free, total, used
+        fields["source"], fields["notes"] = source, notes
+
 
 def memory_info(device: int | str | Device = 0, *, source: str | None = None) -> MemoryInfo:
     """A GPU's memory, from the first of HIP, rocm_smi, amdsmi and sysfs that answers.
@@ -34,7 +39,7 @@ def memory_info(device: int | str | Device = 0, *, source: str | None = None) ->
     """
     gpu = survey().find(device)
     if source == "sysfs":
-        return _from_sysfs(gpu, [])
+        return _from_sysfs(gpu, ())
     if source is not None and source not in SOURCES:
         raise ValueError(f"source={source!r} is not one of {', '.join(SOURCES)}.")
 
@@ -55,7 +60,7 @@ def memory_info(device: int | str | Device = 0, *, source: str | None = None) ->
     if source in (None, "amdsmi") and (info := _from_amdsmi(gpu, notes)):
         return info
     if source is None:
-        return _from_sysfs(gpu, notes)
+        return _from_sysfs(gpu, tuple(notes))
     raise _no_answer(gpu, notes)
 
 
@@ -102,21 +107,20 @@ def _from_amdsmi(gpu: Gpu, notes: list[str]) -> MemoryInfo | None:
     return _checked(gpu, "amdsmi", free, total, notes)
 
 
-def _from_sysfs(gpu: Gpu, notes: list[str]) -> MemoryInfo:
+def _from_sysfs(gpu: Gpu, notes: tuple[str, ...]) -> MemoryInfo:
     try:
-        if gpu.node is None:
+        if (gauge := gpu.gauge) is None:
             raise Failure(_NOT_IN_SYSFS)
-        free, total = gauge_of(gpu.node).read()
+        free, total = gauge.read()
     except Failure as failure:
         raise _no_answer(gpu, [*notes, f"sysfs: {failure}"]) from None
-    return MemoryInfo(free, total, total - free, "sysfs", tuple(notes))
+    return MemoryInfo(free, total, total - free, "sysfs", notes)
 
 
 def _checked(gpu: Gpu, source: str, free: int, total: int, notes: list[str]) -> MemoryInfo | None:
     """A library's answer, lowered to what the kernel leaves; None if it cannot be trusted."""
     claimed = free
-    if gpu.node:
-        gauge = gauge_of(gpu.node)
+    if gpu.node and (gauge := gpu.gauge):
         if gpu.node.uses_gtt or gpu.node.partition is not None:
             total = min(total, gauge.size)
         try:

@@ -29,6 +29,7 @@ class Arena:
         self.native = native
         self._device_index = device_index
         self._account = account
+        self._held: Sequence[int] = memoryview(account) if account else [0]  # live, and fast
         self._largest_input = -1  # since the last trim
         self._inputs_vary = False
         self._need_per_root_size = 0.0  # the need grows at least with the root of `input_size`
@@ -41,24 +42,24 @@ class Arena:
             self._inputs_vary = True
         elif size > self._largest_input:
             return False
-        return not self._account or self._account.held <= self._ceiling
+        return self._held[0] <= self._ceiling
 
     @contextlib.contextmanager
     def refitted(self, size: int, *, with_spare: bool) -> Iterator[None]:
         """Empties the arena for a run that will lay it out anew."""
-        outgrown = self._held() if size <= self._largest_input else 0
+        outgrown = self._held[0] if size <= self._largest_input else 0
         self.trim()
         if with_spare and self._inputs_vary and self._account:
             expected = self._need_per_root_size * math.sqrt(size)
             self._account.call(self._take_spare, (int(_SPARE_SHARE * expected),))
-        before = self._held()
+        before = self._held[0]
         try:
             yield
         finally:
             self._spare = None
         self._largest_input = max(self._largest_input, size)
-        self._need_per_root_size = max(self._held() - before, 0) / math.sqrt(size or 1)
-        self._ceiling = max(self._ceiling, outgrown, _TOLERATED_GROWTH * self._held())
+        self._need_per_root_size = max(self._held[0] - before, 0) / math.sqrt(size or 1)
+        self._ceiling = max(self._ceiling, outgrown, _TOLERATED_GROWTH * self._held[0])
 
     def trim(self) -> None:
         """The arena shrinks only at the end of a run, so start one that is already cancelled."""
@@ -86,9 +87,6 @@ class Arena:
             self._spare = spare = SessionIOBinding(self.native)
             with contextlib.suppress(Exception):  # near the limit the run does without
                 spare.bind_input(tensors[0], numpy.zeros(size, numpy.uint8))
-
-    def _held(self) -> int:
-        return self._account.held if self._account else 0
 
 
 def input_size(values: Iterable[Any]) -> int:

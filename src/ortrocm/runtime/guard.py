@@ -6,7 +6,6 @@ import threading
 from ortrocm import _guard, installation
 from ortrocm.hardware import hip
 from ortrocm.hardware.discovery import survey
-from ortrocm.hardware.gauge import gauge_of
 from ortrocm.runtime import provider_library
 
 # File name prefixes. The provider and MIGraphX take nearly all of a session's memory, so no limit
@@ -23,7 +22,7 @@ def engage(providers: tuple[str, ...], device_index: int) -> str | None:
     """Returns why the guard cannot take effect, or None once it has."""
     with _lock:
         if not _proved:
-            gauges = [gauge_of(gpu.node) if gpu.node else None for gpu in survey().gpus]
+            gauges = [gpu.gauge for gpu in survey().gpus]
             _guard.install(hip.library(), gauges, _ESSENTIAL + _HELPERS, _THREAD_STARTER)
         for provider in providers:
             if provider not in _proved and (problem := _prove(provider, device_index)):

@@ -16,24 +16,25 @@ _FIELDS = {
 }
 
 
+def _copied(name: str) -> property:
+    def get(detached: Any) -> Any:
+        if name not in vars(detached):
+            raise AttributeError(name)
+        return copy.copy(vars(detached)[name])
+
+    return property(get)
+
+
 class Detached:
     """Passes `isinstance` checks for the class that it stands in for."""
 
     def __init__(self, original: Any) -> None:
         self._kind, self._text = type(original), str(original)
-        self._containers = {}
-        for name in _FIELDS[self._kind.__name__]:
-            value = getattr(original, name)
-            if isinstance(value, list | dict):
-                self._containers[name] = value
-            else:
-                setattr(self, name, value)
+        vars(self).update((name, getattr(original, name)) for name in _FIELDS[self._kind.__name__])
 
-    def __getattr__(self, name: str) -> Any:
-        # The originals hand out a new list or dict each time, and callers change theirs.
-        if name not in vars(self).get("_containers", ()):
-            raise AttributeError(name)
-        return copy.copy(self._containers[name])
+    # The originals hand out a new list or dict each time, and callers change theirs.
+    shape = _copied("shape")
+    custom_metadata_map = _copied("custom_metadata_map")
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
