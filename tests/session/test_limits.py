@@ -264,3 +264,20 @@ def test_an_external_allocator_is_not_claimed_as_enforced():
         session = ortrocm.InferenceSession(chain(256), providers=providers, memory_limit="2MiB")
     session.run(None, mebibytes(8))
     assert not session.plan.enforced
+
+
+@amd_builds
+@host("radeon")
+def test_a_binding_survives_a_copy_that_does_not_fit(driver):
+    driver.skip_arithmetic = 0
+    session = ortrocm.InferenceSession(chain(256), memory_limit="16MiB")
+    binding = session.io_binding()
+    binding.bind_output("y")
+    for _ in range(2):
+        with pytest.raises(ortrocm.OutOfMemoryError):
+            binding.bind_cpu_input("x", mebibytes(32)["x"])
+    with pytest.raises(RuntimeError, match="input"):
+        session.run_with_iobinding(binding)
+    binding.bind_cpu_input("x", rows(2, 256)["x"])
+    session.run_with_iobinding(binding)
+    assert (binding.copy_outputs_to_cpu()[0] == rows(2, 256)["x"]).all()
