@@ -16,7 +16,7 @@ nox.options.reuse_venv = "yes"
 
 GROUPS = functools.partial(nox.project.dependency_groups, nox.project.load_toml("pyproject.toml"))
 BUILD = Path("build").resolve()
-ROCM_SMI_RELEASES = ("5.7.1", "7.0.2")
+PARTS = Path(os.environ.get("ROCM_PARTS") or BUILD / "parts")
 SANITIZERS = {
     # Python frees little at exit, so the tests count leaks themselves.
     "address,undefined": ("libasan.so", "ASAN_OPTIONS=detect_leaks=0"),
@@ -39,6 +39,11 @@ def install(session, extras, *packages):
         _wheel = next((BUILD / "dist").glob("*.whl"))
     session.install("--force-reinstall", "--no-deps", _wheel)
     session.install(f"{_wheel}[{extras}]", *packages)
+
+
+def install_libraries(session):
+    session.install(*GROUPS("libraries"), "huggingface_hub")
+    session.install("--no-deps", *GROUPS("libraries-alone"))
 
 
 def pytest(session, *arguments):
@@ -75,6 +80,7 @@ def types(session):
 def cpu(session):
     """The tests that need no AMD provider, on the onnxruntime wheel."""
     install(session, "cpu,amdsmi", *GROUPS("test"))
+    install_libraries(session)
     pytest(session)
 
 
@@ -82,6 +88,7 @@ def cpu(session):
 def rocm(session):
     """The tests of sessions, on the real ROCm provider."""
     install(session, "rocm,amdsmi,ray", *GROUPS("test"))
+    install_libraries(session)
     pytest(session, "-m", "builds")
 
 
@@ -89,13 +96,15 @@ def rocm(session):
 def migraphx(session):
     """The tests of sessions, on the real MIGraphX provider."""
     install(session, "migraphx", *GROUPS("test"))
-    pytest(session, "-m", "builds")
+    pytest(session, "-m", "builds and not torchserve")
 
 
 @nox.session
 def sanitizers(session):
     """The C++ under ASan and UBSan, then under TSan."""
-    install(session, "rocm", *GROUPS("test"))
+    install(session, "rocm,amdsmi", *GROUPS("test"))
+    # A sanitizer's dlopen forgets the caller's RUNPATH, by which ONNX Runtime finds this.
+    bridge = next(Path(session.virtualenv.location).glob("lib/*/*/onnxruntime/capi/*_shared.so"))
     for sanitizer, (runtime, options) in SANITIZERS.items():
         target = BUILD / "sanitized" / runtime
         flags = f"-fsanitize={sanitizer} -fno-sanitize-recover=all -g1"
@@ -108,7 +117,8 @@ def sanitizers(session):
             for name in (runtime, "libstdc++.so")
         )
         # GCC's sanitizers crash on kernels that randomise many address bits.
-        prefix = ["setarch", "-R", "env", f"LD_PRELOAD={preload}", f"PYTHONPATH={target}", options]
+        prefix = ["setarch", "-R", "env", f"LD_PRELOAD={preload}:{bridge.resolve()}", options]
+        prefix += [f"PYTHONPATH={target}"]
         pytest(session, "-m", "sanitized", f"--prefix={shlex.join(prefix)}")
 
 
@@ -129,6 +139,31 @@ def demo(session):
     simulate(session, "four_shuffled", "ortrocm", "bench", "--memory-limit", "25%")
 
 
+@nox.session(venv_backend="none")
+def workflows(session):
+    """actionlint on the GitHub workflows."""
+    search_path = f"{PARTS}/actionlint/bin:{os.environ['PATH']}"
+    if not (actionlint := shutil.which("actionlint", path=search_path)):
+        session.skip("needs actionlint, which `nox -s parts` installs")
+    session.run(actionlint)
+
+
+@nox.session(default=False)
+def torchserve(session):
+    """examples/torchserve in a real TorchServe. It needs Java 17, and installs PyTorch."""
+    install(session, "migraphx", *GROUPS("test", "torchserve"))
+    pytest(session, "-m", "torchserve")
+
+
+@nox.session(default=False, reuse_venv=False)
+def hardware(session):
+    """The suite for a real GPU. Arguments tell pip which ONNX Runtime to install."""
+    session.install(".", "numpy", "onnx", *GROUPS("test"))
+    session.install(*session.posargs or ["onnxruntime-migraphx"])
+    report = f"--report={BUILD / 'hardware-report.md'}"
+    session.run("python", "-m", "pytest", "tests/real_gpu", "-v", "--rocm-required", report)
+
+
 @nox.session(default=False)
 def benchmarks(session):
     """Measures the figures in docs/performance.md. Name some to run only those."""
@@ -138,9 +173,7 @@ def benchmarks(session):
 
 @nox.session(default=False, venv_backend="none")
 def parts(session):
-    """Installs two more releases of rocm_smi from conda-forge, with micromamba."""
-    for release in ROCM_SMI_RELEASES:
-        prefix = Path(os.environ.get("ROCM_PARTS") or BUILD / "parts") / f"rocm-smi-{release}"
-        if not prefix.exists():
-            command = ("micromamba", "create", "-qy", "-c", "conda-forge", "-p", prefix)
-            session.run(*command, f"rocm-smi={release}")
+    """Installs two more releases of rocm_smi, and actionlint, from conda-forge with micromamba."""
+    for package in ("rocm-smi=5.7.1", "rocm-smi=7.0.2", "actionlint"):
+        if not (prefix := PARTS / package.replace("=", "-")).exists():
+            session.run("micromamba", "create", "-qy", "-c", "conda-forge", "-p", prefix, package)

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 
@@ -14,6 +15,11 @@ from tests.simulator.build import distribution
 from tests.simulator.driver import Driver
 
 TIMEOUT = 240
+
+
+def pytest_configure():
+    # A shell starts background jobs with Ctrl-C ignored, which child processes would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -41,11 +41,14 @@ def blank_rows(count, width):
 
 
 @functools.cache
-def minilm():
+def downloaded(*location):
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    location = ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     return try_to_load_from_cache(*location) or hf_hub_download(*location)
+
+
+def minilm():
+    return downloaded("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 
 
 def tokens(batch, length):

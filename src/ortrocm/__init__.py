@@ -1,6 +1,6 @@
 """ONNX Runtime on AMD GPUs, with true memory figures and a limit that holds.
 
-The names in `__all__` are the whole interface; the submodules may change in any release.
+The interface is the names in `__all__`, and `metrics.Collector`. All else may change.
 """
 
 import importlib
@@ -18,6 +18,7 @@ from ortrocm.hardware.device import Device
 from ortrocm.hardware.discovery import devices
 from ortrocm.hardware.memory import MemoryInfo, memory_info
 from ortrocm.planning.plan import MemoryUsage, Plan
+from ortrocm.runtime.patching import patch
 from ortrocm.runtime.process_limit import set_process_limit
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ __all__ = [
     "SessionPool",
     "devices",
     "memory_info",
+    "patch",
     "set_process_limit",
 ]
 

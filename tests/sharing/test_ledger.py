@@ -20,7 +20,7 @@ from tests.support import builds, cli, host
 STORED = (
     b"ortrocm-claim 1\n\x00\x00\x00\x40\x00\x00\x00\x00"
     b'{"gpu": "0000:03:00.0", "pid": 7, "pid_namespace": 9, "program": "serve.py", '
-    b'"booked": 12884901888, "expected": 12884901888}'
+    b'"booked": 12884901888, "expected": 12884901888, "for_process": false}'
 )
 
 

@@ -19,13 +19,14 @@ HIP = "libamdhip64.so.7"
 LIBRARIES = {
     HIP: (r"_*hip[A-Z]", "hip.cpp", ()),
     "libhipblas.so.3": (r"hipblas|rocblas", "blas.cpp", (HIP,)),
-    "libMIOpen.so.1": (r"miopen", "client.cpp", (HIP,)),
+    "libMIOpen.so.1": (r"miopen", "miopen.cpp", (HIP,)),
     "libhipfft.so.0": (r"hipfft", None, ()),
     "libroctracer64.so.4": (r"roctracer", None, ()),
     "libmigraphx_gpu.so": (None, "migraphx_gpu.cpp", (HIP,)),
     "libmigraphx_c.so.3": (r"migraphx", "migraphx_c.cpp", (HIP,)),
     "libep_fail.so": (None, "ep_fail.cpp", ()),
     "libinterposer.so": (None, "interposer.cpp", ()),
+    "libcgroup_denial.so": (None, "cgroup_denial.cpp", ()),
     "libframework.so": (None, "client.cpp", (HIP,)),
     "amdsmi/libamd_smi.so": (r"amdsmi|goamdsmi", "amd_smi.cpp", ()),
     # What a PyTorch wheel brings: HIP under another soname, and libraries linked to that.

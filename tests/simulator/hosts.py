@@ -89,6 +89,7 @@ HOSTS = {
     "igpu_and_radeon": Host((APU, replace(RADEON, card=1))),
     "apu": Host((APU,)),
     "apu_on_old_kernel": Host((replace(APU, shared_pool=0),)),
+    "strix_halo": Host((replace(APU, name="AMD Radeon 8060S", gfx=110501),)),
     # KFD, card and PCI orders all differ, and each GPU has its own size.
     "four_shuffled": Host(
         (

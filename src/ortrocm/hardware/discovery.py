@@ -116,11 +116,16 @@ def _predict(nodes: tuple[Node, ...], masks: Masks) -> tuple[list[Node], dict[No
             hidden[node] = f"cannot open {node.render_node}: {error.strerror}"
             if error.errno not in (errno.ENOENT, errno.EPERM):
                 return [], dict.fromkeys(nodes, f"{hidden[node]}, which stops ROCm from starting")
-    usable = [node for node in nodes if node not in hidden]
+    visible, masked = under_masks([node for node in nodes if node not in hidden], masks)
+    return visible, {**hidden, **masked}
+
+
+def under_masks(usable: list[Node], masks: Masks) -> tuple[list[Node], dict[Node, str]]:
+    """The nodes that the variables leave, in HIP's order, and why the others are hidden."""
     _, hip_mask = hip_variable(masks) or ("", "")
     too_old_for_uuids = "GPU-" in hip_mask and (hip.version() or (6, 2)) < (6, 2)
     seen = apply_masks([n.uuid for n in usable], masks, hip_reads_uuids=not too_old_for_uuids)
-    hidden.update((usable[position], reason) for position, reason in seen.hidden.items())
+    hidden = {usable[position]: reason for position, reason in seen.hidden.items()}
     return [usable[position] for position in seen.visible], hidden
 
 

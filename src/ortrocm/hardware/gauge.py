@@ -29,6 +29,12 @@ def gauge_of(node: Node) -> Gauge:
     return Gauge(node.size, used, largest_total, list(filter(_readable, ceilings)))
 
 
+def utilization(node: Node) -> float | None:
+    """From 0 to 1, for the whole card. A sleeping GPU, and some APUs, do not say."""
+    percent = sysfs.optional_number(f"{node.card}/gpu_busy_percent")
+    return percent / 100 if percent is not None and percent <= 100 else None
+
+
 def _cgroup_ceilings() -> Iterator[tuple[int, Ceiling]]:
     """The room under each memory limit above this process. Idle page cache counts as room."""
     for line in sysfs.optional_text("/proc/self/cgroup").splitlines():

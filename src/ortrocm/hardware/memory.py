@@ -13,6 +13,7 @@ from ortrocm.hardware.topology import Node, pci_id
 from ortrocm.sizes import format_size
 
 SOURCES = ("hip", "rocm_smi", "amdsmi", "sysfs")
+Reading = tuple[int, int] | str  # free and total bytes, or why there are none
 
 
 @dataclass(frozen=True, init=False)
@@ -67,6 +68,24 @@ def memory_info(device: int | str | Device = 0, *, source: str | None = None) ->
 def quiet_memory_info(gpu: Gpu) -> MemoryInfo:
     """From sysfs, unless only HIP knows the GPU, in which case HIP has started already."""
     return memory_info(gpu.device.index, source="sysfs" if gpu.node else None)
+
+
+def raw_readings(gpu: Gpu) -> dict[str, Reading]:
+    """Each source's answer, with HIP's not lowered by what only the kernel counts."""
+    readings: dict[str, Reading] = {}
+    for source in SOURCES:
+        try:
+            info = memory_info(gpu.device, source=source)
+            readings[source] = info.free, info.total
+        except ProbeError as error:
+            readings[source] = str(error).splitlines()[1].strip().removeprefix(f"{source}: ")
+    # An APU's and a partition's figures differ from HIP's by design.
+    whole_card = gpu.node and not gpu.node.uses_gtt and gpu.node.partition is None
+    if whole_card and not isinstance(readings["hip"], str):
+        answered, free, total, _ = _native.probe_memory(hip.library(), gpu.device.index, None)
+        if answered:
+            readings["hip"] = free, total
+    return readings
 
 
 def _started_hip(notes: list[str]) -> _native.Hip | None:

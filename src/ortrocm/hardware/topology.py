@@ -25,6 +25,7 @@ class Node:
     name: str
     arch: str
     integrated: bool
+    number: int  # KFD's, which counts CPUs too
     gpu_id: int
     render_minor: int
     card: str  # the sysfs folder with the whole card's counters
@@ -91,6 +92,7 @@ def _read_node(folder: str, fields: dict[str, int]) -> Node:
         name=_name(card) or f"AMD GPU {arch}",
         arch=arch,
         integrated=bool(_APU_ARCH.fullmatch(arch)) or (vram is not None and size > 1.5 * vram),
+        number=int(os.path.basename(folder)),
         gpu_id=sysfs.optional_number(f"{folder}/gpu_id") or 0,
         render_minor=minor,
         card=card,

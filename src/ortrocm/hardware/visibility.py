@@ -60,6 +60,13 @@ def hip_variable(masks: Masks) -> tuple[str, str] | None:
     return None
 
 
+def mask_for_only(index: int, masks: Masks) -> str:
+    """The HIP_VISIBLE_DEVICES that leaves only the GPU which now has this index."""
+    if variable := hip_variable(masks):
+        return list(dict.fromkeys(variable[1].strip('"').split(",")))[index]
+    return str(index)
+
+
 def _rocr_choice(mask: str, uuids: Sequence[str]) -> list[int]:
     chosen: list[int] = []
     tokens = mask.removesuffix(",").split(",") if mask else []

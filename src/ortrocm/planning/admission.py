@@ -12,7 +12,7 @@ from ortrocm.errors import NoDeviceError, OrtRocmError, OutOfMemoryError, ProbeE
 from ortrocm.hardware.discovery import Gpu, nodes_under_mask, survey
 from ortrocm.hardware.memory import MemoryInfo, quiet_memory_info
 from ortrocm.planning.budget import headroom
-from ortrocm.planning.claim import Claim, new_claim, this_process
+from ortrocm.planning.claim import Claim, folded, new_claim, this_process
 from ortrocm.planning.holding import Holding
 from ortrocm.planning.ledger import Ledger, LedgerError, open_ledger
 from ortrocm.planning.placement import Load, place, preferred
@@ -31,6 +31,7 @@ class Request:
     limit: Limit
     model_size: int = 0
     home: Collection[int] = ()
+    for_process: bool = False  # see Claim
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Admission:
     booked: int
     holding: Holding | None
     problems: tuple[str, ...] = ()
+
+    @property
+    def caveat(self) -> str:
+        return " ".join(["Other processes' claims on GPUs may be missed.", *self.problems])
 
     def release(self) -> None:
         if self.holding:
@@ -63,7 +68,7 @@ def candidates() -> list[Gpu]:
     return preferred(gpus)
 
 
-def admit(request: Request) -> Admission:
+def admit(request: Request, *, expects_memory: bool = True) -> Admission:
     """Places a session without a booking. It goes on whatever is wrong with the ledger."""
     load = None
     try:
@@ -72,7 +77,8 @@ def admit(request: Request) -> Admission:
             with ledger.locked() if has_choice else contextlib.nullcontext():
                 loads, problems = _loads(request, ledger)
                 load = place(loads, this_process(), request.home)
-                holding = ledger.record(new_claim(load.gpu.key, 0, load.need))
+                expected = load.need if expects_memory else 0
+                holding = ledger.record(new_claim(load.gpu.key, 0, expected))
         return Admission(load.gpu, load.promised, 0, holding, tuple(problems))
     except LedgerError as error:
         load = load or place(_loads_without_lock(request), this_process(), request.home)
@@ -89,8 +95,8 @@ def reserve(request: Request, timeout: float) -> Admission:
                     raise LedgerError(" ".join(problems))
                 if roomy := [load for load in loads if load.total and load.need <= load.bookable]:
                     load = place(roomy, this_process(), request.home)
-                    holding = ledger.record(new_claim(load.gpu.key, load.need, load.need))
-                    return Admission(load.gpu, load.promised, load.need, holding)
+                    claim = new_claim(load.gpu.key, load.need, load.need, request.for_process)
+                    return Admission(load.gpu, load.promised, load.need, ledger.record(claim))
         except LedgerError as error:
             raise OrtRocmError(f"Cannot reserve memory. {error}") from error
         if not any(load.total for load in loads):
@@ -111,14 +117,14 @@ def _loads(request: Request, ledger: Ledger | None) -> tuple[list[Load], list[st
     by_gpu: dict[str, list[Claim]] = defaultdict(list)
     for claim in claims:
         by_gpu[claim.gpu].append(claim)
-    loads = []
+    loads, process = [], this_process()
     for gpu, earlier in zip(request.gpus, before, strict=True):
         later = _memory(gpu)
         free, total = (
             (min(earlier.free, later.free), later.total) if earlier and later else _UNKNOWN
         )
         need = request.limit.bytes_of(total) or request.model_size
-        loads.append(Load(gpu, free, total, by_gpu[gpu.key], need))
+        loads.append(Load(gpu, free, total, folded(by_gpu[gpu.key], process), need))
     return loads, problems
 
 

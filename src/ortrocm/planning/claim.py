@@ -4,7 +4,8 @@ import json
 import os
 import re
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from ortrocm.sizes import format_size
 
@@ -20,6 +21,7 @@ _FIELDS = {
     "program": str,
     "booked": int,
     "expected": int,
+    "for_process": bool,
 }
 
 
@@ -31,6 +33,7 @@ class Claim:
     program: str
     booked: int  # 0 without a reservation
     expected: int  # what it is likely to take; only placement looks at this
+    for_process: bool = False  # the booking is for all of its process's sessions on this GPU
     held: int = 0
 
     @property
@@ -55,11 +58,26 @@ def this_process() -> tuple[int, int]:
         return 0, os.getpid()
 
 
-def new_claim(gpu: str, booked: int, expected: int) -> Claim:
+def new_claim(gpu: str, booked: int, expected: int, for_process: bool = False) -> Claim:
     namespace, pid = this_process()
     name = next(iter(sys.argv), "")
     program = os.path.basename(sys.executable or "" if name[:1] in ("", "-") else name)
-    return Claim(gpu, pid, namespace, program[:100], booked, expected)
+    return Claim(gpu, pid, namespace, program[:100], booked, expected, for_process)
+
+
+def folded(claims: Sequence[Claim], viewer: tuple[int, int] | None = None) -> list[Claim]:
+    """One GPU's claims, with a process's booking standing for its sessions.
+
+    To the `viewer` process its own booking is room to use, so that one is left out.
+    """
+    shares = {c.process: c for c in claims if c.for_process and c.process != viewer}
+    result = [c for c in claims if not c.for_process and c.process not in shares]
+    for share in shares.values():
+        sessions = [c for c in claims if c.process == share.process and not c.for_process]
+        booked = max(share.booked, sum(c.booked for c in sessions))
+        held = sum(c.held for c in sessions)
+        result.append(replace(share, booked=booked, expected=booked, held=held))
+    return result
 
 
 def encode(claim: Claim) -> bytes:

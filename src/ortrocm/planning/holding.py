@@ -47,6 +47,12 @@ class Holding:
             self._account = account
             account.publish(self._file, HELD_OFFSET, at_once)
 
+    def keep_across_exec(self) -> None:
+        """The claim then lasts until the program that replaces this one ends."""
+        if self._file is not None:
+            os.set_inheritable(self._file, True)
+            self._file = None
+
     def release(self) -> None:
         with _lock:
             if self._file is not None:

@@ -9,8 +9,7 @@ from ortrocm.hardware import hip, libraries
 from ortrocm.hardware.discovery import survey
 from ortrocm.planning import admission
 from ortrocm.planning.admission import Admission, Request
-from ortrocm.runtime import out_of_memory, provider_library
-from ortrocm.runtime.gpu_session import open_sessions
+from ortrocm.runtime import census, out_of_memory, provider_library
 from ortrocm.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -34,24 +33,23 @@ def arrive(providers: tuple[str, ...], wanted: Settings, model: str | bytes) -> 
         gpus = admission.candidates()[:1]
     else:
         gpus = [survey().find(wanted.device, wanted.device_setting)]
-    home = {session.setup.device_index for session in open_sessions()}
+    home = {session.setup.device_index for session in census.open_sessions()}
     request = Request(gpus, wanted.limit, _size(model), home)
     if not wanted.reserve:
         return admission.admit(request)
     try:
         return admission.reserve(request, wanted.reserve_timeout)
     except OutOfMemoryError as refusal:
-        raise out_of_memory.create(*refusal.args) from None
+        raise out_of_memory.create(str(refusal)) from None
 
 
 def report_problems(admitted: Admission, wanted: Settings) -> None:
     if not admitted.problems:
         return
-    message = " ".join(["Other processes' claims on GPUs may be missed.", *admitted.problems])
     if wanted.auto_device:
-        warn(message)
+        warn(admitted.caveat)
     else:  # with no ledger at all, nobody has a booking that this session could take
-        log.log(logging.WARNING if admitted.holding else logging.INFO, "%s", message)
+        log.log(logging.WARNING if admitted.holding else logging.INFO, "%s", admitted.caveat)
 
 
 def _start(providers: tuple[str, ...], wanted: Settings) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ortrocm.hardware import hip
 from ortrocm.planning.admission import Admission
 from ortrocm.planning.plan import Plan
-from ortrocm.runtime import out_of_memory, process_limit
+from ortrocm.runtime import census, out_of_memory, process_limit
 from ortrocm.runtime.arena import Arena
 from ortrocm.runtime.gate import Gate
 from ortrocm.runtime.options import Options
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_open_sessions: "weakref.WeakValueDictionary[int, GpuSession]" = weakref.WeakValueDictionary()
 # Sessions that run short take turns, or each would take what the other has just freed.
 _recovery = threading.RLock()
 
@@ -42,8 +41,11 @@ class Setup:
 
 
 class GpuSession:
+    model_name = ""
+
     def __init__(self, setup: Setup, gate: Gate) -> None:
         self.setup = setup
+        self.serial = next(census.serial_numbers)
         self._gate = gate
         self._arena: Arena | None = None  # while there is a native session
         self._account = setup.account
@@ -56,7 +58,7 @@ class GpuSession:
         weakref.finalize(native, _keep, self.setup.admission).atexit = False
         self._arena = Arena(native, self.setup.device_index, self._account)
         self._hip.clear_error()  # without the guard, the provider's own failed query leaves one
-        _open_sessions[id(self)] = self
+        census.by_serial[self.serial] = self
 
     def run(self, call: Callable[..., T], args: tuple[Any, ...], size: int, repeatable: bool) -> T:
         """`size` comes from `input_size`. The caller is inside the gate."""
@@ -77,7 +79,7 @@ class GpuSession:
 
     def close(self) -> None:
         """Call it once the session has dropped its own references to the native one."""
-        _open_sessions.pop(id(self), None)
+        census.by_serial.pop(self.serial, None)
         if self._arena is None:
             return
         # Whatever keeps the native session or its arena alive then keeps as little as possible.
@@ -136,17 +138,13 @@ class GpuSession:
         self.trim()
 
     def _trim_idle_neighbours(self) -> None:
-        for other in open_sessions():
+        for other in census.open_sessions():
             same_gpu = other.setup.device_index == self.setup.device_index
             if other is not self and same_gpu and other._gate.enter_if_idle():
                 try:
                     other.trim()
                 finally:
                     other._gate.leave()
-
-
-def open_sessions() -> list[GpuSession]:
-    return [session for ref in _open_sessions.valuerefs() if (session := ref())]
 
 
 def _keep(_: object) -> None:

@@ -3,18 +3,20 @@
 import contextlib
 import functools
 import logging
+import os
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import onnxruntime
+from onnxruntime.capi import _pybind_state
 from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
 
 from ortrocm.errors import CpuFallbackWarning, OrtRocmError, ProviderError, warn
 from ortrocm.hardware.device import parse_device
 from ortrocm.planning.plan import Plan
-from ortrocm.runtime import arrival, options, preparation
+from ortrocm.runtime import arrival, census, options, preparation
 from ortrocm.runtime.arrival import GpuUnavailable
 from ortrocm.runtime.gate import Gate
 from ortrocm.runtime.gpu_session import GpuSession, Setup
@@ -86,6 +88,7 @@ def announce_fallback(provider: str | None, reason: str, require_gpu: bool) -> N
     elif require_gpu:
         raise ProviderError(f"require_gpu is set, but {reason}")
     else:
+        census.cpu_fallbacks.add(reason)
         advice = f'Pass providers=["{CPU}"] if that is intended, or require_gpu=True for an error.'
         warn(f"Running on the CPU: {reason}\n{advice}", CpuFallbackWarning)
 
@@ -113,7 +116,7 @@ def _check_settings(wanted: Settings, keywords: Keywords, for_cpu: bool) -> None
 
 
 def _choose(request: Mapping[str, Options]) -> Choice:
-    built_in = onnxruntime.get_available_providers()
+    built_in = _pybind_state.get_available_providers()  # patch() can change the public one
     plugins = []
     if not request.keys() <= set(built_in) and hasattr(onnxruntime, "get_ep_devices"):
         plugins = [device.ep_name for device in onnxruntime.get_ep_devices()]
@@ -152,6 +155,10 @@ def _open_on_amd(session: Any, choice: Choice, wanted: Settings, gate: Gate) -> 
         create = functools.partial(_make_native_on_amd, weakref.proxy(session), setup)
         migraphx = MIGRAPHX in choice.amd
         gpu = MigraphxSession(setup, gate, create) if migraphx else GpuSession(setup, gate)
+        # Metrics show it, and must be UTF-8.
+        gpu.model_name = (
+            os.path.basename(session._model_path or "").encode(errors="replace").decode()
+        )
         gpu.open(create)
         if setup.plan.provider not in session._providers:
             raise GpuUnavailable(f"ONNX Runtime left {setup.plan.provider} out; its log says why.")

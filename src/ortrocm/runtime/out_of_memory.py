@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ortrocm.errors import OrtRocmError, OutOfMemoryError
 from ortrocm.hardware.memory import MemoryInfo, memory_info
 from ortrocm.planning.plan import Plan
-from ortrocm.runtime import process_limit
+from ortrocm.runtime import census, process_limit
 from ortrocm.sizes import format_size
 
 if TYPE_CHECKING:
@@ -74,8 +74,13 @@ def explain(shortage: Shortage, plan: Plan, held: int | None, error: Exception) 
     return create("\n".join(["\n  ".join(lines), advice, f"ONNX Runtime said: {error}"]))
 
 
-def create(*args: object) -> OutOfMemoryError:
+def create(message: str) -> OutOfMemoryError:
     """An OutOfMemoryError that handlers written for ONNX Runtime's errors catch too."""
+    census.out_of_memory_errors.add(message)
+    return _restore(message)
+
+
+def _restore(*args: object) -> OutOfMemoryError:
     return _compatible_class()(*args)
 
 
@@ -87,7 +92,7 @@ def _compatible_class() -> type[OutOfMemoryError]:
         return OutOfMemoryError
 
     def reduce(error: Exception) -> tuple[Any, ...]:
-        return create, error.args, vars(error)
+        return _restore, error.args, vars(error)
 
     members = {"__module__": "ortrocm", "__reduce__": reduce}
     return type("OutOfMemoryError", (OutOfMemoryError, Fail, RuntimeException), members)

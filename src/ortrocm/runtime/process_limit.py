@@ -35,6 +35,11 @@ def current() -> Limit:
     return _chosen or settings.process_limit()
 
 
+def held() -> int:
+    """What sessions hold on all GPUs, closed ones included."""
+    return sum(budget.held for budget, _ in list(_budgets.values()))
+
+
 def shared_budget(device_index: int, total: int | None) -> "Budget":
     from ortrocm._guard import Budget
 

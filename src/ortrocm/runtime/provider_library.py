@@ -9,6 +9,7 @@ from onnxruntime.capi import _pybind_state
 
 from ortrocm import installation
 from ortrocm.hardware import libraries
+from ortrocm.runtime import tiny_models
 from ortrocm.runtime.options import MIGRAPHX, ROCM, Options
 
 FILES = dict(zip((ROCM, MIGRAPHX), installation.PROVIDER_FILES, strict=True))
@@ -44,21 +45,6 @@ def allocate_once(provider: str, device_index: int) -> None:
 def _small_session(provider: str, options: Options) -> Any:
     session_options = onnxruntime.SessionOptions()
     session_options.intra_op_num_threads = 1
-    session = _pybind_state.InferenceSession(session_options, relu_model(), False, False)
+    session = _pybind_state.InferenceSession(session_options, tiny_models.relu(), False, False)
     session.initialize_session([provider], [options], set())
     return session
-
-
-def relu_model() -> bytes:
-    """y = Relu(x) for float x[n], written as protobuf so that it needs no onnx package."""
-
-    def field(number: int, *parts: bytes) -> bytes:
-        return bytes([number << 3 | 2, sum(map(len, parts))]) + b"".join(parts)
-
-    def integer(number: int, value: int) -> bytes:
-        return bytes([number << 3, value])
-
-    floats = field(2, field(1, integer(1, 1), field(2, field(1, field(2, b"n")))))
-    node = field(1, field(1, b"x"), field(2, b"y"), field(4, b"Relu"))
-    x, y = field(11, field(1, b"x"), floats), field(12, field(1, b"y"), floats)
-    return integer(1, 8) + field(7, node, field(2, b"relu"), x, y) + field(8, integer(2, 14))

@@ -47,6 +47,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     reserve_timeout: the seconds to wait for room to book.
     """
 
+    __module__ = "ortrocm"  # so that unpickling the class imports ONNX Runtime first
     plan: Plan
 
     def __init__(
@@ -168,6 +169,11 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @staticmethod
+    def _from_initialized_c_session(native: Any) -> Any:
+        """Model packages choose their own provider, and under patch() they come here."""
+        return InferenceSession.__bases__[0]._from_initialized_c_session(native)
 
     def _create_inference_session(
         self, providers: Providers, provider_options: ProviderOptions, *_: Any

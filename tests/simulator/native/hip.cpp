@@ -136,6 +136,7 @@ int hipGetDevicePropertiesR0600(char* properties, int ordinal) {
   put(properties, 360, 10);
   put(properties, 388, 72);
   put<int>(properties, 396, gpu->integrated);
+  put(properties, 624, 2048);
   strcpy(properties + 1160, gpu->arch);
   return 0;
 }

@@ -1,0 +1,102 @@
+"""Run an unchanged Python program with ortrocm's sessions."""
+
+import argparse
+import contextlib
+import os
+import re
+import shutil
+import signal
+import sys
+from typing import NoReturn
+
+from ortrocm import _native, settings
+from ortrocm.errors import NoDeviceError, warn
+from ortrocm.hardware.discovery import Gpu, survey
+from ortrocm.hardware.visibility import Masks, mask_for_only
+from ortrocm.planning import admission
+from ortrocm.runtime import startup
+from ortrocm.sizes import parse_limit
+
+# Switches that make Python skip PYTHONPATH or sitecustomize, among those that take no value.
+_ISOLATING = re.compile(r"-[bBdiOPqRsuvx]*([EIS])")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--memory-limit", help="for each session, such as 6GiB or 50%%")
+    parser.add_argument(
+        "--device", help='an index, PCI address or UUID, or "auto"; it becomes device 0'
+    )
+    parser.add_argument(
+        "--require-gpu", action="store_true", help="make falling back on the CPU an error"
+    )
+    parser.add_argument(
+        "--as-cuda", action="store_true", help="list CUDA, for libraries that know nothing else"
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    if not command or not command[0]:
+        raise ValueError("Give a command, like: ortrocm run --memory-limit 6GiB -- python app.py")
+    _refuse_isolated_python(command)
+    if arguments.memory_limit is not None:
+        parse_limit(arguments.memory_limit, "--memory-limit")
+        os.environ["ORTROCM_MEMORY_LIMIT"] = arguments.memory_limit
+    if arguments.require_gpu:
+        os.environ["ORTROCM_REQUIRE_GPU"] = "1"
+    wanted = settings.session_settings(settings.Keywords(), {})
+    if arguments.device is not None:
+        os.environ.pop("ORTROCM_DEVICE", None)
+        if not settings.is_auto(arguments.device):
+            _show_only(survey().find(arguments.device, "--device"))
+        elif gpus := admission.candidates():
+            _show_only(_place(admission.Request(gpus, wanted.limit)))
+        elif wanted.require_gpu:
+            raise NoDeviceError(f"--device auto finds no GPU. {survey().describe()}")
+    startup.patch_children(as_cuda=arguments.as_cuda)
+    try:
+        _become(command)
+    except OSError as error:
+        print(f"ortrocm: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126
+
+
+def _place(request: admission.Request) -> Gpu:
+    # The claim shows other launchers this choice; the program's sessions will claim the memory.
+    admitted = admission.admit(request, expects_memory=False)
+    if admitted.holding:
+        admitted.holding.keep_across_exec()
+    if admitted.problems:
+        warn(admitted.caveat)
+    return admitted.gpu
+
+
+def _show_only(gpu: Gpu) -> None:
+    mask = mask_for_only(gpu.device.index, Masks(*_native.visibility_masks()))
+    os.environ["HIP_VISIBLE_DEVICES"] = mask
+    if "CUDA_VISIBLE_DEVICES" in os.environ:  # HIP ignores it now, but others compare the two
+        os.environ["CUDA_VISIBLE_DEVICES"] = mask
+
+
+def _refuse_isolated_python(command: list[str]) -> None:
+    with contextlib.suppress(OSError), open(shutil.which(command[0]) or "", "rb") as file:
+        if file.read(2) == b"#!":
+            command = os.fsdecode(file.readline(256)).split() or command
+    if not os.path.basename(command[0]).startswith("python"):
+        return
+    for word in command[1:]:
+        if match := _ISOLATING.match(word):
+            raise ValueError(
+                f"Python's -{match[1]} keeps ortrocm out of `{' '.join(command)}`. Start it "
+                "without that switch, or call ortrocm.patch() in the program."
+            )
+        if word.startswith(("-c", "-m")) or not word.startswith("-"):
+            return
+
+
+def _become(command: list[str]) -> NoReturn:
+    """With no process in between, signals and the exit status need no forwarding."""
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execvp(command[0], command)

@@ -1,0 +1,106 @@
+"""Prometheus metrics: `prometheus_client.REGISTRY.register(ortrocm.metrics.Collector())`."""
+
+import logging
+from collections.abc import Iterator
+
+try:
+    from prometheus_client import registry
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+except ImportError as error:
+    raise ImportError(
+        "Metrics need ortrocm's [metrics] extra: pip install prometheus-client"
+    ) from error
+
+from ortrocm._native import Failure
+from ortrocm.hardware.gauge import gauge_of, utilization
+from ortrocm.hardware.topology import Node, read_topology
+from ortrocm.planning.claim import folded
+from ortrocm.planning.ledger import current_claims
+from ortrocm.runtime import census
+
+__all__ = ["Collector"]
+
+_log = logging.getLogger(__name__)
+
+_GAUGES = {
+    "gpu_info": "Names each physical GPU or partition.",
+    "gpu_readable": "Whether the reading could be taken. If not, its series are absent.",
+    "gpu_memory_total_bytes": "The memory that allocations draw on.",
+    "gpu_memory_free_bytes": "The memory that is free.",
+    "gpu_memory_used_bytes": "The memory that all programs use.",
+    "gpu_utilization_ratio": "How busy the GPU is. A partition shows its whole card.",
+    "gpu_claims": "The claims of ortrocm processes in the ledger.",
+    "gpu_reserved_bytes": "The memory that those claims have booked.",
+    "gpu_claims_held_bytes": "The memory that their sessions hold.",
+    "denied_gpus": "GPUs of which the device cgroup lets nothing be read.",
+    "ledger_readable": "Whether every claim could be read.",
+    "session_memory_held_bytes": "The GPU memory that a session of this process holds.",
+    "session_memory_peak_bytes": "The most that it has held.",
+    "session_memory_limit_bytes": "Its limit.",
+}
+_COUNTERS = {
+    "out_of_memory_errors": ("OutOfMemoryErrors in this process.", census.out_of_memory_errors),
+    "cpu_fallbacks": ("Sessions of this process that fell back on the CPU.", census.cpu_fallbacks),
+}
+
+_Sample = tuple[str, dict[str, str], float]
+
+
+class Collector(registry.Collector):
+    """Reads sysfs, the ledger and this process's sessions at each scrape. It never starts HIP."""
+
+    def collect(self) -> Iterator[Metric]:
+        gauges = {name: GaugeMetricFamily(f"ortrocm_{name}", doc) for name, doc in _GAUGES.items()}
+        for name, labels, value in (*_host_samples(), *_session_samples()):
+            gauges[name].add_sample(gauges[name].name, labels, value)
+        yield from gauges.values()
+        for name, (doc, tally) in _COUNTERS.items():
+            yield CounterMetricFamily(f"ortrocm_{name}", doc, tally.count)
+
+
+def _host_samples() -> Iterator[_Sample]:
+    topology = read_topology()
+    claims, problems = current_claims()
+    yield "denied_gpus", {}, topology.denied
+    yield "ledger_readable", {}, not problems
+    for node in topology.nodes:
+        yield from _gpu_samples(node)
+        gpu = {"gpu": node.key}
+        own = [claim for claim in claims if claim.gpu == node.key]
+        yield "gpu_claims", gpu, len(own)
+        yield "gpu_reserved_bytes", gpu, sum(claim.booked for claim in folded(own))
+        yield "gpu_claims_held_bytes", gpu, sum(claim.held for claim in own)
+
+
+def _gpu_samples(node: Node) -> Iterator[_Sample]:
+    gpu = {"gpu": node.key}
+    yield "gpu_info", {**gpu, "uuid": node.uuid, "name": node.name, "arch": node.arch}, 1
+    try:
+        free, total = gauge_of(node).read()
+    except Failure as failure:
+        _log.info("Cannot read the memory of %s: %s", node.key, failure)
+        yield "gpu_readable", {**gpu, "reading": "memory"}, 0
+    else:
+        yield "gpu_readable", {**gpu, "reading": "memory"}, 1
+        yield "gpu_memory_total_bytes", gpu, total
+        yield "gpu_memory_free_bytes", gpu, free
+        yield "gpu_memory_used_bytes", gpu, total - free
+    busy = utilization(node)
+    yield "gpu_readable", {**gpu, "reading": "utilization"}, busy is not None
+    if busy is not None:
+        yield "gpu_utilization_ratio", gpu, busy
+
+
+def _session_samples() -> Iterator[_Sample]:
+    for session in census.open_sessions():
+        setup = session.setup
+        labels = {
+            "gpu": setup.admission.gpu.key,
+            "session": str(session.serial),
+            "model": session.model_name,
+        }
+        if setup.account:
+            yield "session_memory_held_bytes", labels, setup.account.held
+            yield "session_memory_peak_bytes", labels, setup.account.peak
+        if setup.plan.limit:
+            yield "session_memory_limit_bytes", labels, setup.plan.limit

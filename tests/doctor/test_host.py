@@ -1,0 +1,198 @@
+"""The doctor on hosts whose ONNX Runtime is sound."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from onnx import helper
+
+from ortrocm.doctor import access
+from ortrocm.hardware.topology import KFD, read_topology
+from ortrocm.sizes import GIB
+from tests.doctor.consult import doctor, only
+from tests.models import minilm, model
+from tests.simulator.build import stand_ins
+from tests.support import AMD, CPU, ROCM, amd_builds, builds, card_file, cli, host, on
+
+NVIDIA = "GPU-8932f937-d72c-4106-c12f-20bd9faed9f6"
+
+
+@amd_builds
+@pytest.mark.parametrize(
+    "name",
+    [
+        on("igpu_and_radeon", "RX 6800"),
+        on("pod", "MI300X"),
+        on("partitioned_mi300", "MI300X"),
+        on("wsl2", "RX 6800"),
+        on("four_shuffled", "0000:83:00.0", env={"HIP_VISIBLE_DEVICES": "2"}),
+    ],
+)
+def test_a_healthy_host_gets_one_line(name, driver):
+    driver.occupy(driver.gpu_count - 1, compute=4 * GIB)
+    result = cli("doctor")
+    assert (result.returncode, result.stderr) == (0, "")
+    (line,) = result.stdout.splitlines()
+    assert line.startswith("OK: ")
+    assert AMD in line
+    assert name in line
+    assert sum(gpu.gemms for gpu in driver.gpus) > 0
+
+
+@builds("rocm")
+@host("two_radeons")
+def test_an_absent_a_forbidden_and_a_denied_device_get_different_answers():
+    denial = str(stand_ins() / "libcgroup_denial.so")
+    for denied in ("/dev/kfd", "/dev/dri/"):
+        cause, fix = only(doctor(LD_PRELOAD=denial, DENIED_DEVICES=denied), "access")
+        assert cause.startswith(denied)
+        assert "device cgroup" in cause
+        assert "--device /dev/kfd --device /dev/dri" in fix
+
+    for path in map(Path, ("/dev/kfd", "/dev/dri/renderD129")):
+        path.chmod(0o060)  # the test owns it, so this refuses as another group's 660 would
+        cause, _ = only(doctor(), "access")
+        assert cause.startswith(f"{path}: permission denied. It has gid {path.stat().st_gid} ")
+        path.chmod(0o600)
+
+    Path("/dev/kfd").unlink()
+    cause, fix = only(doctor(), "access")
+    assert cause.startswith("/dev/kfd: absent, though the kernel lists a GPU")
+    assert "--device /dev/kfd" in fix
+
+
+@host("radeon")
+def test_the_fix_for_a_wrong_group_has_its_number(monkeypatch):
+    Path("/dev/kfd").chmod(0o060)
+    monkeypatch.setattr(os, "getegid", lambda: 4321)  # a user namespace has one gid only
+    monkeypatch.setattr(os, "getgroups", list)
+    (finding,) = access.check(read_topology())
+    assert "usermod -aG 0 " in finding.fix
+    assert "--group-add 0 " in finding.fix
+
+
+@host("two_radeons")
+def test_a_cgroup_that_hides_every_node():
+    for number in (1, 2):
+        Path(f"{KFD}/topology/nodes/{number}/properties").chmod(0)
+    (finding,) = access.check(read_topology())
+    assert finding.cause.startswith("2 GPU(s): denied by the device cgroup")
+
+
+@builds("migraphx")
+@host("no_gpu")
+def test_no_driver():
+    cause, fix = only(doctor(), "access")
+    assert "amdgpu is not loaded" in cause
+    assert "modprobe amdgpu" in fix
+
+
+@builds("migraphx")
+@host("four_shuffled")
+@pytest.mark.parametrize(
+    ("masks", "severity", "said"),
+    [
+        (
+            {"ROCR_VISIBLE_DEVICES": "1", "HIP_VISIBLE_DEVICES": "1"},
+            "error",
+            [
+                "0000:c3:00.0: hidden by ROCR_VISIBLE_DEVICES='1'",
+                "0000:03:00.0: hidden by HIP_VISIBLE_DEVICES='1', which counts from 0 among the 1",
+            ],
+        ),
+        ({"CUDA_VISIBLE_DEVICES": NVIDIA}, "error", ["CUDA_VISIBLE_DEVICES names an NVIDIA GPU"]),
+        ({"HIP_VISIBLE_DEVICES": ""}, "error", ["hidden by HIP_VISIBLE_DEVICES=''"]),
+        ({"ROCR_VISIBLE_DEVICES": "7", "CUDA_VISIBLE_DEVICES": "7"}, "error", ["ROCR_VISIBLE"]),
+        (
+            {"ROCR_VISIBLE_DEVICES": "1,2", "CUDA_VISIBLE_DEVICES": "1,2"},
+            "warning",
+            ["0000:03:00.0: hidden by CUDA_VISIBLE_DEVICES='1,2'"],
+        ),
+        ({"GPU_DEVICE_ORDINAL": "1"}, "warning", ["only OpenCL"]),
+    ],
+    ids=["stacked", "nvidia", "empty", "both-wrong", "stacked-partly", "ordinal"],
+)
+def test_it_names_the_variable_that_hid_each_gpu_and_its_fix_works(masks, severity, said):
+    cause, fix = only(doctor(**masks), "visibility", severity)
+    assert all(text in cause for text in said), cause
+    after = subprocess.check_output(["sh", "-c", f"{fix}\nenv -0"], env=masks, text=True)
+    assert doctor(**dict(pair.split("=", 1) for pair in after.split("\0")[:-1]))["findings"] == []
+
+
+@builds("rocm")
+@host("strix_halo")
+def test_a_gpu_that_the_wheel_has_no_kernels_for():
+    cause, fix = only(doctor(), "kernels")
+    assert "no kernels for gfx1151" in cause
+    assert "targets: gfx908, gfx90a, gfx942, gfx1030, gfx1100, gfx1101, gfx1200, gfx1201" in cause
+    assert "onnxruntime-migraphx" in fix
+    assert "HSA_OVERRIDE" not in fix
+    assert doctor(HSA_OVERRIDE_GFX_VERSION="11.0.0")["findings"] == []
+
+
+@amd_builds
+@host("radeon")
+def test_an_override_of_another_generation():
+    for variable in ("HSA_OVERRIDE_GFX_VERSION", "HSA_OVERRIDE_GFX_VERSION_1"):
+        cause, fix = only(doctor(**{variable: "11.0.0"}), "kernels")
+        assert "another generation" in cause
+        assert f"real target: gfx1030\n  override: {variable}='11.0.0', which is gfx1100" in cause
+        assert ("the wheel's targets" in cause) == (AMD == ROCM)
+        assert fix == f"unset {variable}"
+    assert "not three numbers" in only(doctor(HSA_OVERRIDE_GFX_VERSION="gfx1030"), "kernels")[0]
+
+
+@amd_builds
+@host("radeon")
+def test_memory_sources_that_fail_or_disagree(driver):
+    driver.occupy(graphics=10 * GIB)
+    cause, _ = only(doctor(), "memory", "warning")
+    assert "graphics memory" in cause
+    assert "hip      16 GiB free of 16 GiB\n    rocm_smi 6 GiB free of 16 GiB\n    amdsmi" in cause
+    assert "sysfs    6 GiB free of 16 GiB" in cause
+
+    driver.mem_info_error = 1
+    cause, fix = only(doctor(), "memory", "warning")
+    assert "driver is older than this ROCm. ortrocm covers it: it reads rocm_smi" in cause
+    assert "hipErrorInvalidValue" in cause
+    assert "amdgpu-install" in fix
+
+    card_file("mem_info_vram_used").chmod(0)
+    assert "No source can read" in doctor()["findings"][-1]["cause"]
+
+
+@builds("rocm")
+@host("radeon")
+def test_what_only_a_real_session_shows(driver):
+    assert only(doctor(ORTROCM_MEMORY_LIMIT="80"), "session")[1] == "unset ORTROCM_MEMORY_LIMIT"
+    driver.skip_arithmetic = 1
+    assert "The GPU computed" in only(doctor(), "session")[0]
+    driver.gpu.rejected = 1
+    assert "HIP does not start" in only(doctor(), "session")[0]
+
+
+@amd_builds
+@host("radeon")
+def test_nodes_per_provider(tmp_path):
+    path = tmp_path / "model.onnx"
+    path.write_bytes(model([helper.make_node("Det", ["x"], ["y"])], None))
+    report = doctor("--model", str(path))
+    assert report["nodes"] == {CPU: 1}
+    assert "1 of the model's 1 nodes run on the CPU" in only(report, "model")[0]
+    path.write_text("not a model")
+    assert "Loading" in only(doctor("--model", str(path)), "model")[0]
+    assert "no model file" in cli("doctor", "--model", "missing.onnx").stderr
+
+
+@builds("rocm")
+@host("radeon")
+def test_a_model_that_is_mostly_or_hardly_on_the_cpu(tmp_path):
+    steps = [("Relu", "x", "a"), *(("Det", a, b) for a, b in zip("abcd", "bcdy", strict=True))]
+    path = tmp_path / "model.onnx"
+    path.write_bytes(model([helper.make_node(op, [a], [b]) for op, a, b in steps], None))
+    assert "run on the CPU: Det (4)" in only(doctor("--model", str(path)), "model", "warning")[0]
+    nodes, verdict = cli("doctor", "--model", minilm()).stdout.splitlines()
+    assert f" on {CPU}, " in nodes
+    assert nodes.endswith(f" on {ROCM}")
+    assert verdict.startswith("OK")
