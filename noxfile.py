@@ -103,8 +103,9 @@ def migraphx(session):
 def sanitizers(session):
     """The C++ under ASan and UBSan, then under TSan."""
     install(session, "rocm,amdsmi", *GROUPS("test"))
-    # A sanitizer's dlopen forgets the caller's RUNPATH, by which ONNX Runtime finds this.
-    bridge = next(Path(session.virtualenv.location).glob("lib/*/*/onnxruntime/capi/*_shared.so"))
+    # A sanitizer's dlopen forgets the caller's RUNPATH, by which ONNX Runtime finds its providers.
+    providers = next(Path(session.virtualenv.location).glob("lib/*/*/onnxruntime/capi"))
+    with_providers = ["sh", "-c", 'LD_LIBRARY_PATH=$LD_LIBRARY_PATH:$0 exec "$@"', str(providers)]
     for sanitizer, (runtime, options) in SANITIZERS.items():
         target = BUILD / "sanitized" / runtime
         flags = f"-fsanitize={sanitizer} -fno-sanitize-recover=all -g1"
@@ -117,8 +118,8 @@ def sanitizers(session):
             for name in (runtime, "libstdc++.so")
         )
         # GCC's sanitizers crash on kernels that randomise many address bits.
-        prefix = ["setarch", "-R", "env", f"LD_PRELOAD={preload}:{bridge.resolve()}", options]
-        prefix += [f"PYTHONPATH={target}"]
+        prefix = [*with_providers, "setarch", "-R", "env", options]
+        prefix += [f"LD_PRELOAD={preload}", f"PYTHONPATH={target}"]
         pytest(session, "-m", "sanitized", f"--prefix={shlex.join(prefix)}")
 
 
