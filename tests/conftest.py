@@ -64,7 +64,17 @@ def _run_on_host(item):
     if prepare := options.pop("prepare", None):
         options.update(prepare())
     options["env"] = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **options["env"]}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", item.nodeid]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "",
+        item.nodeid,
+    ]
     command[:0] = shlex.split(item.config.getoption("--prefix"))
     with launch.simulated(*marker.args, command, **options) as process:
         result = subprocess.run(

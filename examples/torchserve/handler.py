@@ -1,4 +1,4 @@
-"""A TorchServe handler for any ONNX model, on AMD, NVIDIA or the CPU.
+"""A TorchServe handler for ONNX models that take tensors, on AMD, NVIDIA or the CPU.
 
 A request is a JSON object of inputs by name, and the response one of outputs.
 """
@@ -8,6 +8,7 @@ import logging
 import os
 
 import numpy as np
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from ts.utils.util import PredictionException
 
 import ortrocm
@@ -35,8 +36,12 @@ class OnnxHandler:
         names = [output.name for output in self.session.get_outputs()]
         responses = []
         for request in requests:
-            outputs = self.session.run(names, self.feed(request.get("data") or request.get("body")))
-            responses.append({name: out.tolist() for name, out in zip(names, outputs, strict=True)})
+            feed = self.feed(request.get("data") or request.get("body"))
+            try:
+                outputs = self.session.run(names, feed)
+            except InvalidArgument as error:
+                raise PredictionException(" ".join(str(error).split()), 400) from error
+            responses.append(dict(zip(names, plain(outputs), strict=True)))
         return responses
 
     def feed(self, body):
@@ -47,6 +52,13 @@ class OnnxHandler:
         except (KeyError, TypeError, ValueError) as error:
             wanted = ", ".join(f"{i.name} {i.shape}" for i in inputs)
             raise PredictionException(f"Send a JSON object with {wanted}.", 400) from error
+
+
+def plain(value):
+    """Outputs are tensors, sequences or maps."""
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def dtype_of(argument):

@@ -16,7 +16,7 @@ from ortrocm.hardware.gauge import gauge_of, utilization
 from ortrocm.hardware.topology import Node, read_topology
 from ortrocm.planning.claim import folded
 from ortrocm.planning.ledger import current_claims
-from ortrocm.runtime import census
+from ortrocm.runtime import census, process_limit
 
 __all__ = ["Collector"]
 
@@ -36,7 +36,7 @@ _GAUGES = {
     "ledger_readable": "Whether every claim could be read.",
     "session_memory_held_bytes": "The GPU memory that a session of this process holds.",
     "session_memory_peak_bytes": "The most that it has held.",
-    "session_memory_limit_bytes": "Its limit.",
+    "session_memory_limit_bytes": "Its limit, or the process's if that is lower.",
 }
 _COUNTERS = {
     "out_of_memory_errors": ("OutOfMemoryErrors in this process.", census.out_of_memory_errors),
@@ -102,5 +102,6 @@ def _session_samples() -> Iterator[_Sample]:
         if setup.account:
             yield "session_memory_held_bytes", labels, setup.account.held
             yield "session_memory_peak_bytes", labels, setup.account.peak
-        if setup.plan.limit:
-            yield "session_memory_limit_bytes", labels, setup.plan.limit
+        shared = process_limit.size(setup.device_index)
+        if limits := [limit for limit in (setup.plan.limit, shared) if limit]:
+            yield "session_memory_limit_bytes", labels, min(limits)

@@ -1,7 +1,6 @@
 """For users' own test suites: the `rocm` marker and the `rocm_gpu` and `rocm_strict` fixtures."""
 
 import gc
-import os
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -9,8 +8,10 @@ from typing import Any
 
 import pytest
 
+from ortrocm import settings
+from ortrocm.hardware import hip
 from ortrocm.hardware.device import Device
-from ortrocm.hardware.discovery import survey
+from ortrocm.hardware.discovery import survey, variables_for_only
 from ortrocm.planning import admission
 from ortrocm.runtime import census, process_limit
 from ortrocm.sizes import Limit, format_size
@@ -30,14 +31,16 @@ class _Share:
 class _Watch:
     fallbacks: int
     passed: bool = False
-    # As the test begins. Sessions that fixtures have opened may grow, and may stay.
+    begun: bool = False
+    # As the test begins. Sessions that wider fixtures have opened may grow, and may stay.
     sessions: set[int] = field(default_factory=set)
     other_bytes: int = 0
 
     def begin(self) -> None:
-        gc.collect()
-        self.sessions = set(census.by_serial)
-        self.other_bytes = self._held_by_others()
+        if not self.begun:
+            gc.collect()
+            self.begun, self.sessions = True, set(census.by_serial)
+            self.other_bytes = self._held_by_others()
 
     def fallback(self) -> str | None:
         count, self.fallbacks = self.fallbacks, census.cpu_fallbacks.count
@@ -67,12 +70,18 @@ _WATCH = pytest.StashKey[_Watch]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("ortrocm").addoption(
-        "--rocm-required", action="store_true", help="fail, not skip, tests that find no AMD GPU"
+        "--rocm-required",
+        action="store_true",
+        help="fail tests that find no AMD GPU, or cannot use it",
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "rocm: needs an AMD GPU; see --rocm-required")
+    if config.getoption("--rocm-required"):  # a GPU is no use to a build that cannot reach it
+        changes = pytest.MonkeyPatch()
+        changes.setenv("ORTROCM_REQUIRE_GPU", "1")
+        config.add_cleanup(changes.undo)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -83,15 +92,20 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         item.stash[_WATCH] = _Watch(census.cpu_fallbacks.count)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef: Any, request: Any) -> None:
+    # Fixtures of wider scope come first, so the test's own life starts here.
+    if fixturedef.scope == "function" and (watch := request.node.stash.get(_WATCH, None)):
+        watch.begin()
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item: Any) -> Generator[None, Any, None]:
     report = (yield).get_result()
     if not (watch := item.stash.get(_WATCH, None)) or not report.passed:
         return
     problem = None
-    if report.when == "setup":
-        watch.begin()
-    elif report.when == "call":
+    if report.when == "call":
         problem = watch.fallback()
         watch.passed = not problem
     elif watch.passed:  # a failed test's traceback keeps its sessions
@@ -115,7 +129,11 @@ def rocm_gpu(pytestconfig: pytest.Config) -> Iterator[_Share]:
     _need_gpu(pytestconfig)
     xdist = getattr(pytestconfig, "workerinput", {"workerid": "gw0", "workercount": 1})
     workers = xdist["workercount"]
-    gpus = admission.candidates()
+    wanted = settings.session_settings(settings.Keywords(), {})
+    named = wanted.device is not None and not wanted.auto_device
+    gpus = (
+        [survey().find(wanted.device, wanted.device_setting)] if named else admission.candidates()
+    )
     position = int(xdist["workerid"].removeprefix("gw")) % workers % len(gpus)
     limit = process_limit.current()
     if not limit.explicit:
@@ -125,9 +143,14 @@ def rocm_gpu(pytestconfig: pytest.Config) -> Iterator[_Share]:
     admitted = admission.reserve(request, _PATIENCE)
     try:
         with pytest.MonkeyPatch.context() as changes:
-            changes.setitem(os.environ, "ORTROCM_DEVICE", str(admitted.gpu.device.index))
-            changes.setitem(os.environ, "ORTROCM_PROCESS_LIMIT", str(admitted.booked))
-            yield _Share(admitted.gpu.device, admitted.booked)
+            device = admitted.gpu.device
+            if not hip.started():  # so that a hard-coded device 0, and PyTorch, follow
+                for name, value in variables_for_only(admitted.gpu).items():
+                    changes.setenv(name, value)
+                (device,) = survey().devices
+            changes.setenv("ORTROCM_DEVICE", str(device.index))
+            changes.setenv("ORTROCM_PROCESS_LIMIT", str(admitted.booked))
+            yield _Share(device, admitted.booked)
     finally:
         admitted.release()
 

@@ -5,9 +5,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 
 from ortrocm.doctor import access
+from ortrocm.doctor.masks import check as check_masks
 from ortrocm.hardware.topology import KFD, read_topology
 from ortrocm.sizes import GIB
 from tests.doctor.consult import doctor, only
@@ -120,6 +121,19 @@ def test_it_names_the_variable_that_hid_each_gpu_and_its_fix_works(masks, severi
     assert doctor(**dict(pair.split("=", 1) for pair in after.split("\0")[:-1]))["findings"] == []
 
 
+@host("four_shuffled")
+def test_a_fix_for_a_mask_shows_no_gpu_that_it_did_not_name(monkeypatch):
+    for name, mask, cause, fixed in (
+        ("HIP_VISIBLE_DEVICES", "1, 2", "a space", "1,2"),
+        ("HIP_VISIBLE_DEVICES", "2,4,3", "4 selects no GPU", "2,3"),
+        ("ROCR_VISIBLE_DEVICES", "2,3,4", "4 selects no GPU", "2,3"),
+    ):
+        with monkeypatch.context() as changes:
+            changes.setenv(name, mask)
+            (finding,) = check_masks(read_topology())
+        assert (cause in finding.cause, finding.fix) == (True, f"export {name}={fixed}")
+
+
 @builds("rocm")
 @host("strix_halo")
 def test_a_gpu_that_the_wheel_has_no_kernels_for():
@@ -151,6 +165,9 @@ def test_memory_sources_that_fail_or_disagree(driver):
     assert "graphics memory" in cause
     assert "hip      16 GiB free of 16 GiB\n    rocm_smi 6 GiB free of 16 GiB\n    amdsmi" in cause
     assert "sysfs    6 GiB free of 16 GiB" in cause
+
+    driver.mem_info_free = GIB
+    assert "Sessions get HIP's figure" in only(doctor(), "memory", "warning")[0]
 
     driver.mem_info_error = 1
     cause, fix = only(doctor(), "memory", "warning")
@@ -192,6 +209,14 @@ def test_a_model_that_is_mostly_or_hardly_on_the_cpu(tmp_path):
     path = tmp_path / "model.onnx"
     path.write_bytes(model([helper.make_node(op, [a], [b]) for op, a, b in steps], None))
     assert "run on the CPU: Det (4)" in only(doctor("--model", str(path)), "model", "warning")[0]
+    quantised = [
+        helper.make_node("Relu", ["x"], ["a"]),
+        helper.make_node("Cast", ["a"], ["b"], to=TensorProto.UINT8),
+        helper.make_node("MatMulInteger", ["b", "b"], ["c"]),
+        helper.make_node("Cast", ["c"], ["y"], to=TensorProto.FLOAT),
+    ]
+    path.write_bytes(model(quantised, [8, 8]))
+    assert "MatMulInteger" in only(doctor("--model", str(path)), "model", "warning")[0]
     nodes, verdict = cli("doctor", "--model", minilm()).stdout.splitlines()
     assert f" on {CPU}, " in nodes
     assert nodes.endswith(f" on {ROCM}")

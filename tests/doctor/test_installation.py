@@ -69,7 +69,7 @@ def test_distributions_that_overwrite_one_another(tmp_path):
     report = environment.doctor()
     assert "onnxruntime 1.0 and onnxruntime-rocm 1.0 each own" in report
     assert "uninstall -y onnxruntime onnxruntime-rocm\n" in report
-    assert "pip install onnxruntime-rocm\n" in report
+    assert "pip install onnxruntime-rocm numpy\n" in report
 
     environment.pip("uninstall", "-y", "onnxruntime")
     report = environment.doctor()
@@ -113,6 +113,13 @@ def test_the_real_wheel_on_an_older_rocm(tmp_path):
     assert "ln " not in fix
 
 
+@builds("rocm")
+@host("radeon", hip=False)
+def test_the_right_rocm_with_parts_missing(tmp_path):
+    _, fix = only(doctor(ROCM_PATH=rocm(tmp_path, "7.2.4", "libhipblas.so.3")), "libraries")
+    assert [line.split()[0] for line in fix.splitlines()] == ["export", "#", "sudo"]
+
+
 @builds("migraphx")
 @host("radeon", hip=False)
 def test_libraries_that_are_off_the_search_path(tmp_path):
@@ -142,7 +149,7 @@ def test_an_older_wheel_on_a_newer_rocm_and_what_its_libraries_lack(tmp_path, mo
         f"  wants libhipblas.so.2: found {root}/lib/libhipblas.so.3",
         "  wants librocsolver.so.0 (for libMIOpen.so.1): found none",
     ]
-    assert finding.fix.endswith("rocm-rel-7.1/ onnxruntime-migraphx")
+    assert "rocm-rel-7.1/ onnxruntime-migraphx" in finding.fix
 
 
 @pytest.mark.parametrize(
@@ -170,6 +177,7 @@ def test_an_onnx_runtime_that_raises_crashes_or_hangs(tmp_path, monkeypatch):
     monkeypatch.setattr(trial, "SESSION_SECONDS", 3)
     for code, said in (
         ("raise AttributeError('_ARRAY_API not found')", "_ARRAY_API not found"),
+        ("print('no numpy', flush=True); raise ImportError", "\n  no numpy"),
         ("import os; os.write(2, b'last words'); os.abort()", "signal 6 (Aborted):\n  last words"),
         ("import time; time.sleep(100)", "gave no answer in 3 s"),
     ):

@@ -61,6 +61,8 @@ def test_sessions_claims_and_mishaps(driver, metric, tmp_path):
     with pytest.warns(ortrocm.CpuFallbackWarning):
         ortrocm.InferenceSession(chain(), providers=["OpenVINOExecutionProvider"])
     assert (metric("out_of_memory_errors_total"), metric("cpu_fallbacks_total")) == (1, 1)
+    ortrocm.set_process_limit("48MiB")
+    assert metric("session_memory_limit_bytes", **labels) == 48 * MIB
     session.close()
     assert metric("session_memory_held_bytes", **labels) is None
     assert metric("gpu_claims", gpu=RADEON) == 0

@@ -63,6 +63,13 @@ def test_it_is_inert_until_used(suite, driver):
     assert driver.starts == 0
 
 
+@builds("cpu")
+@host("radeon")
+def test_a_gpu_that_the_build_cannot_use_fails_when_it_is_required(suite):
+    code = "@pytest.mark.rocm\ndef test_session(): ortrocm.InferenceSession(chain())"
+    assert suite(code, "--rocm-required", imports=MODELS)[0] == {"session": "FAILED"}
+
+
 @builds("rocm")
 @host("two_radeons")
 def test_each_xdist_worker_gets_a_gpu_and_a_share(suite, driver, tmp_path):
@@ -75,19 +82,22 @@ def test_each_xdist_worker_gets_a_gpu_and_a_share(suite, driver, tmp_path):
         def test_share(request, worker_id):
             wait_for(int(worker_id[2:]))  # each books after the one before has filled its share
             share = request.getfixturevalue("rocm_gpu")
-            first, second = (ortrocm.InferenceSession(chain(256)) for _ in range(2))
+            first = ortrocm.InferenceSession(chain(256))
+            hard_coded = [("CUDAExecutionProvider", {"device_id": 0})]
+            second = ortrocm.InferenceSession(chain(256), providers=hard_coded)
             first.run(None, mebibytes(2800))
             with pytest.raises(ortrocm.OutOfMemoryError):
                 second.run(None, mebibytes(share.memory_limit // 2**21 + 1))
             second.run(None, mebibytes(2800))
             assert first.plan.device == second.plan.device == share.device
-            pathlib.Path(worker_id).write_text(json.dumps([share.device.index, share.memory_limit]))
+            bus = share.device.pci_address[5:7]
+            pathlib.Path(worker_id).write_text(json.dumps([bus, share.memory_limit]))
             wait_for(3)
     """
     _, output = suite(code, "-n3", "--dist=each", imports=MODELS)
     assert "3 passed" in output
     shares = [json.loads((tmp_path / f"gw{worker}").read_text()) for worker in range(3)]
-    assert shares == [[0, int(6.4 * GIB)], [1, int(12.8 * GIB)], [0, int(6.4 * GIB)]]
+    assert shares == [["03", int(6.4 * GIB)], ["07", int(12.8 * GIB)], ["03", int(6.4 * GIB)]]
     assert claim_files() == []
 
 
@@ -115,6 +125,13 @@ STRICT = """
     def test_open():
         kept.append(ortrocm.InferenceSession(chain(256)))
 
+    @pytest.fixture(autouse=True)
+    def leaky(request):
+        if "leaky" in request.node.name:
+            kept.append(ortrocm.InferenceSession(chain(256)))
+
+    def test_leaky_fixture(): pass
+
     def test_tensor():
         with ortrocm.InferenceSession(chain(256)) as session:
             binding = session.io_binding()
@@ -137,7 +154,8 @@ STRICT = """
 def test_leaks_and_fallbacks_fail(suite):
     found, output = suite(STRICT, imports=MODELS)
     passed = dict.fromkeys(["local", "fixtures", "cpu_on_purpose"], "PASSED")
-    assert found == {**passed, "open": "ERROR", "tensor": "ERROR", "fallback": "FAILED"}, output
+    leaked = dict.fromkeys(["open", "leaky_fixture", "tensor"], "ERROR")
+    assert found == {**passed, **leaked, "fallback": "FAILED"}, output
     assert "MiB of GPU memory, and leaves 0 session(s) open" in output
     assert "fell back on the CPU: this ONNX Runtime has no OpenVINO" in output
     found, _ = suite(STRICT, "-k", "open or local", imports=MODELS, **NO_GUARD)

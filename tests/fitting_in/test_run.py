@@ -205,6 +205,7 @@ def test_a_python_that_lacks_ortrocm_says_so(tmp_path):
         (["--", "no-such-program"], 127, "cannot run 'no-such-program'"),
         (["--", "/"], 126, "Permission denied"),
         (["--", sys.executable, "-uI", "app.py"], 2, "-I keeps ortrocm out"),
+        (["--", "env", "A=1", sys.executable, "-X", "utf8", "-S"], 2, "-S keeps ortrocm out"),
         (["--", "./tool"], 2, "-E keeps ortrocm out"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -69,9 +69,10 @@ def test_each_worker_uses_its_gpu_and_the_metrics_need_no_nvidia_smi(predict, dr
         return [gpu.gemms > 0 for gpu in driver.gpus[:4]] == [True, False, True, False]
 
     eventually(both_have_served)
-    with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
-        predict({"z": []})
-    refusal.value.close()
+    for wrong in ({"z": []}, {"x": [1]}):
+        with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
+            predict(wrong)
+        refusal.value.close()
 
     driver.occupy(2, graphics=8 * GIB)
     card_file("gpu_busy_percent", 2).write_text("37\n")

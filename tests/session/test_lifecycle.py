@@ -222,3 +222,28 @@ def test_sixteen_threads_create_run_trim_and_close(driver):
     shared.close()
     assert (driver.held, driver.bad_frees, driver.host_spills) == ([0, 0], 0, 0)
     assert max(gpu.peak for gpu in driver.gpus) <= 48 * MIB
+
+
+@amd_builds
+@host("radeon")
+@pytest.mark.parametrize("providers", [None, ["CPUExecutionProvider"]], ids=["gpu", "cpu"])
+def test_close_waits_for_async_runs(providers):
+    problems = []
+    with ortrocm.InferenceSession(chain(256), providers=providers) as session:
+        for _ in range(30):
+            session.run_async(None, rows(64, 256), lambda *reply: problems.append(reply[2]), None)
+    assert problems == [""] * 30
+
+
+@amd_builds
+@host("radeon")
+def test_a_session_that_cannot_be_restored_says_so_and_closes(tmp_path, driver):
+    path = tmp_path / "model.onnx"
+    path.write_bytes(chain())
+    with ortrocm.InferenceSession(path) as session:
+        path.unlink()
+        with pytest.raises(Exception, match="NO_SUCHFILE"):
+            session.set_providers([AMD])
+        with pytest.raises(ortrocm.OrtRocmError, match="could not restore"):
+            session.run(None, rows())
+    assert driver.gpu.held == 0

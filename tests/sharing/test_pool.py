@@ -192,3 +192,22 @@ def test_chained_sessions_pass_nothing_through_the_host(driver):
     assert gemms(driver) == [0, 0, 2, 0]
     assert [bool(held) for held in driver.held] == [False, False, True, False]
     np.testing.assert_array_equal(y, x)
+
+
+@amd_builds
+@host("two_radeons", env={"ORTROCM_DEVICE": "1"})
+def test_reused_buffers_nested_waits_and_device_settings(caplog):
+    def refilled(feed):
+        for value in range(20):
+            feed["x"].fill(value)
+            yield feed
+
+    with ortrocm.SessionPool(chain()) as pool:
+        assert [y[0, 0] for (y,) in pool.map(None, refilled(rows()))] == list(range(20))
+
+        class Input:  # it is looked at on the worker's thread, where callbacks run
+            size = property(lambda _: pool.run(None, rows()))
+
+        with pytest.raises(ortrocm.OrtRocmError, match="cannot wait for its own pool"):
+            pool.run(None, {"x": Input()})
+    assert "ORTROCM_DEVICE does not apply to a pool" in caplog.text

@@ -43,7 +43,6 @@ def _render(diagnosis: "Diagnosis", model: str | None) -> str:
         place = f" on {session.device}" if session.device else ""
         lines.append(f"OK: ONNX Runtime {session.onnxruntime} ran {session.provider}{place}.")
     else:
-        lines.append(
-            f"Not OK: {'this model' if diagnosis.nodes else 'a session'} would not run on the GPU."
-        )
+        subject = "this model" if diagnosis.findings[0].check == "model" else "a session"
+        lines.append(f"Not OK: {subject} would not run on the GPU.")
     return "\n".join(lines)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -9,10 +10,9 @@ import signal
 import sys
 from typing import NoReturn
 
-from ortrocm import _native, settings
+from ortrocm import settings
 from ortrocm.errors import NoDeviceError, warn
-from ortrocm.hardware.discovery import Gpu, survey
-from ortrocm.hardware.visibility import Masks, mask_for_only
+from ortrocm.hardware.discovery import Gpu, survey, variables_for_only
 from ortrocm.planning import admission
 from ortrocm.runtime import startup
 from ortrocm.sizes import parse_limit
@@ -49,9 +49,9 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.device is not None:
         os.environ.pop("ORTROCM_DEVICE", None)
         if not settings.is_auto(arguments.device):
-            _show_only(survey().find(arguments.device, "--device"))
+            os.environ.update(variables_for_only(survey().find(arguments.device, "--device")))
         elif gpus := admission.candidates():
-            _show_only(_place(admission.Request(gpus, wanted.limit)))
+            os.environ.update(variables_for_only(_place(admission.Request(gpus, wanted.limit))))
         elif wanted.require_gpu:
             raise NoDeviceError(f"--device auto finds no GPU. {survey().describe()}")
     startup.patch_children(as_cuda=arguments.as_cuda)
@@ -72,27 +72,28 @@ def _place(request: admission.Request) -> Gpu:
     return admitted.gpu
 
 
-def _show_only(gpu: Gpu) -> None:
-    mask = mask_for_only(gpu.device.index, Masks(*_native.visibility_masks()))
-    os.environ["HIP_VISIBLE_DEVICES"] = mask
-    if "CUDA_VISIBLE_DEVICES" in os.environ:  # HIP ignores it now, but others compare the two
-        os.environ["CUDA_VISIBLE_DEVICES"] = mask
-
-
 def _refuse_isolated_python(command: list[str]) -> None:
-    with contextlib.suppress(OSError), open(shutil.which(command[0]) or "", "rb") as file:
+    words = _after_env(command)
+    with contextlib.suppress(OSError), open(shutil.which(words[0]) or "", "rb") as file:
         if file.read(2) == b"#!":
-            command = os.fsdecode(file.readline(256)).split() or command
-    if not os.path.basename(command[0]).startswith("python"):
+            words = _after_env(os.fsdecode(file.readline(256)).split() or words)
+    if not os.path.basename(words[0]).startswith("python"):
         return
-    for word in command[1:]:
+    for previous, word in itertools.pairwise(words):
         if match := _ISOLATING.match(word):
             raise ValueError(
-                f"Python's -{match[1]} keeps ortrocm out of `{' '.join(command)}`. Start it "
+                f"Python's -{match[1]} keeps ortrocm out of `{' '.join(words)}`. Start it "
                 "without that switch, or call ortrocm.patch() in the program."
             )
-        if word.startswith(("-c", "-m")) or not word.startswith("-"):
+        is_switch = word.startswith("-") and not word.startswith(("-c", "-m"))
+        if not is_switch and previous not in ("-W", "-X"):
             return
+
+
+def _after_env(words: list[str]) -> list[str]:
+    if os.path.basename(words[0]) != "env":
+        return words
+    return list(itertools.dropwhile(lambda w: w.startswith("-") or "=" in w, words[1:])) or words
 
 
 def _become(command: list[str]) -> NoReturn:

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 _PROGRAM = """
-import importlib, json, os, sys
+import sys
+sys.path[:] = filter(None, sys.path)  # the working directory may have a json.py
+import importlib, json, os
 sys.path[:], module, function, arguments, answer = json.loads(sys.argv[1])
 try:
     outcome = {"value": getattr(importlib.import_module(module), function)(*arguments)}
@@ -29,6 +31,16 @@ class Result:
     value: Any = None
     error: str | None = None  # the exception that it raised
     death: str | None = None  # how it ended without an answer
+
+    @property
+    def problem(self) -> str:
+        """What went wrong, to follow a subject."""
+        # A failing import prints its reason, and raises an error with no text.
+        if self.death or "cannot be imported" in (self.error or ""):
+            head = self.death or f"failed. {self.error}"
+            last_words = self.output.strip().splitlines()[-_LAST_LINES:]
+            return "\n  ".join([head + ":" * bool(last_words and self.death), *last_words])
+        return f"failed. {self.error}"
 
 
 def call(module: str, function: str, *arguments: Any, timeout: float) -> Result:
@@ -52,12 +64,7 @@ def call(module: str, function: str, *arguments: Any, timeout: float) -> Result:
         answer.seek(0)
         log.seek(0)
         outcome, output = answer.read(), os.fsdecode(log.read())
-    if outcome:
-        return Result(output, **json.loads(outcome))
-    last_words = output.strip().splitlines()[-_LAST_LINES:]
-    return Result(
-        output, death="\n  ".join([death + ("." if not last_words else ":"), *last_words])
-    )
+    return Result(output, **json.loads(outcome)) if outcome else Result(output, death=death)
 
 
 def _describe(status: int) -> str:

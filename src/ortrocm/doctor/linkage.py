@@ -55,22 +55,26 @@ def _finding(provider: Path, missing: dict[str, Path]) -> Finding:
             off_path[soname] = found[soname]
             state = f"found in {found[soname]}, where the loader does not look"
         else:
-            mismatched = mismatched or bool(found)
+            # Beside AMD's ROCm, the distribution's own copy says nothing of the release.
+            unrelated = _system_folders() if wheels.amds_release() else ()
+            mismatched = mismatched or any(folder not in unrelated for folder in found.values())
             state = "found " + (", ".join(f"{d}/{name}" for name, d in found.items()) or "none")
         asker = "" if importer == provider else f" (for {importer.name})"
         rows.append(f"  wants {soname}{asker}: {state}")
 
-    if len(off_path) == len(missing):
+    fixes = []
+    if off_path:
         path = ":".join(dict.fromkeys(off_path.values()))
-        fix = f'export LD_LIBRARY_PATH="{path}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
-    elif mismatched:
-        fix = wheels.replacement()
-    else:
-        fix = lines(
-            "# Install ROCm's libraries from AMD's package repository:",
+        fixes += [f'export LD_LIBRARY_PATH="{path}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"']
+    if mismatched:
+        fixes += [wheels.replacement()]
+    elif len(off_path) < len(missing):
+        fixes += [
+            "# Install ROCm's libraries from AMD's packages:",
             "sudo apt install rocm migraphx",
-        )
-    return Finding("libraries", ERROR, lines(f"{provider.name} cannot be loaded:", *rows), fix)
+        ]
+    cause = lines(f"{provider.name} cannot be loaded:", *rows)
+    return Finding("libraries", ERROR, cause, lines(*fixes))
 
 
 def _versions(soname: str, folders: list[str]) -> dict[str, str]:

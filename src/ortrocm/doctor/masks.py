@@ -20,22 +20,38 @@ def check(topology: Topology) -> list[Finding]:
     rocr_left, _ = under_masks(nodes, Masks(masks.rocr))
     name, mask = hip_variable(masks) or ("", "")
     # An entry that selects nothing ends the list, so fewer GPUs are left than were named.
-    rocr_is_wrong = len(rocr_left) < _named(masks.rocr) or not rocr_left
-    hip_is_wrong = len(visible) < _named(mask) or not visible
-    if not hidden or not (rocr_is_wrong or hip_is_wrong):
+    rocr_is_wrong = len(rocr_left) < max(len(_entries(masks.rocr)), 1)
+    if not hidden or not (rocr_is_wrong or len(visible) < max(len(_entries(mask)), 1)):
         return _ignored_variable(nodes)
 
     head = "A variable names a GPU that it does not select:" if visible else "Every GPU is hidden:"
     rows = [f"  {node.name} at {node.pci_address}: {why}" for node, why in hidden.items()]
     if _NVIDIA_NAME.search(mask):
         rows.append(f"{name} names an NVIDIA GPU, and HIP obeys that variable too.")
+    # The fixes keep every entry that names a GPU: on a shared host the others are not the user's.
     fixes = []
     if rocr_is_wrong:
-        rocr_left = nodes
-        fixes.append("unset ROCR_VISIBLE_DEVICES")
-    if len(under_masks(rocr_left, masks._replace(rocr=None))[0]) < max(_named(mask), 1):
-        fixes.append(f"export HIP_VISIBLE_DEVICES={','.join(map(str, range(len(rocr_left))))}")
+        valid = [e for e in _entries(masks.rocr) if under_masks(nodes, Masks(rocr=e))[0]]
+        rows += _useless("ROCR_VISIBLE_DEVICES", masks.rocr, valid)
+        rocr = ",".join(valid) or None
+        fixes.append(
+            f"export ROCR_VISIBLE_DEVICES={rocr}" if rocr else "unset ROCR_VISIBLE_DEVICES"
+        )
+        rocr_left, _ = under_masks(nodes, Masks(rocr))
+    if len(under_masks(rocr_left, masks._replace(rocr=None))[0]) < max(len(_entries(mask)), 1):
+        valid = [e for e in _entries(mask) if under_masks(rocr_left, Masks(hip=e))[0]]
+        rows += _useless(name, mask, valid)
+        if not valid or mask == masks.rocr:  # the same list twice means all that ROCr leaves
+            valid = [str(index) for index in range(len(rocr_left))]
+        fixes.append(f"export HIP_VISIBLE_DEVICES={','.join(valid)}")
     return [Finding("visibility", WARNING if visible else ERROR, lines(head, *rows), lines(*fixes))]
+
+
+def _useless(name: str, mask: str | None, valid: list[str]) -> list[str]:
+    wrong = [entry for entry in _entries(mask) if entry not in valid]
+    if wrong:
+        return [f"In {name}, {', '.join(wrong)} selects no GPU, and the list ends there."]
+    return [f"In {name}, a space, quote, repeat or empty entry ends the list."] if mask else []
 
 
 def _ignored_variable(nodes: list[Node]) -> list[Finding]:
@@ -46,8 +62,9 @@ def _ignored_variable(nodes: list[Node]) -> list[Finding]:
     return [Finding("visibility", WARNING, cause, f"export HIP_VISIBLE_DEVICES={value}")]
 
 
-def _named(mask: str | None) -> int:
-    return len({entry.strip() for entry in (mask or "").strip('"').split(",")} - {""})
+def _entries(mask: str | None) -> list[str]:
+    entries = (entry.strip(" \t\"'") for entry in (mask or "").split(","))
+    return list(dict.fromkeys(filter(None, entries)))
 
 
 def _passed_over(node: Node) -> bool:

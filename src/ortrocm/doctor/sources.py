@@ -23,8 +23,7 @@ def check() -> list[Finding]:
     result = child.call(__name__, "compare", timeout=SECONDS)
     if result.value is not None:
         return [Finding("memory", WARNING, cause, fix) for cause, fix in result.value]
-    problem = result.death or f"failed. {result.error}"
-    return [Finding("memory", WARNING, f"Reading the GPUs' memory {problem}", _DRIVER_FIX)]
+    return [Finding("memory", WARNING, f"Reading the GPUs' memory {result.problem}", _DRIVER_FIX)]
 
 
 def compare() -> list[Any]:
@@ -71,6 +70,8 @@ def _disagree(figures: dict[str, tuple[int, int]]) -> bool:
 
 
 def _covered(figures: dict[str, tuple[int, int]]) -> str:
+    if "hip" in figures and figures["hip"][0] == min(free for free, _ in figures.values()):
+        return "Sessions get HIP's figure, which is the lowest; ORTROCM_MEMORY_LIMIT=none lifts it."
     if "hip" in figures:
         return "ortrocm covers it: it takes the lower of HIP's figure and the kernel's."
     text = f"ortrocm covers it: it reads {next(iter(figures))}"

@@ -17,6 +17,7 @@ _CPU = "CPUExecutionProvider"
 # ONNX Runtime's verbose log is the one account of placement that every release gives.
 _PLACED = re.compile(r"placed on \[(\w+)\]\. Number of nodes: (\d+)")
 _NODE = re.compile(r"VerifyEachNodeIsAssignedToAnEp\]\s+(\w+) \(")
+_HEAVY = re.compile(r"MatMul|Gemm|Conv(?!ert)|QLinear|Attention|LSTM|GRU|RNN|Einsum")
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,7 @@ def try_session() -> Session | Failure:
     if result.value:
         version, provider, device = result.value
         return Session(version, provider, device and Device(**device))
-    if result.death:
-        cause = f"A trial session {result.death}"
-    else:
-        cause = f"A trial session failed. {result.error}"
+    cause = f"A trial session {result.problem}"
     if setting := re.match(r"(?:Value|NoDevice)Error: (ORTROCM_\w+)", result.error or ""):
         fix = f"unset {setting[1]}"
     elif (result.error or "").startswith("OutOfMemoryError"):
@@ -58,19 +56,19 @@ def try_session() -> Session | Failure:
 def try_model(model: str) -> tuple[dict[str, int] | None, list[Finding]]:
     """The model's nodes per provider, and what is wrong with that."""
     result = child.call(_RUNTIME, "log_placement", model, timeout=MODEL_SECONDS)
-    nodes, on_cpu = _read_placement(result.output)
-    if result.error or result.death or not nodes:
-        problem = result.death or f"failed. {result.error or 'ONNX Runtime logged no nodes.'}"
-        check = lines("# The onnx package checks the file:", f"check-model {shlex.quote(model)}")
-        return None, [Finding("model", ERROR, f"Loading {model} {problem}", check)]
+    again = f"ortrocm doctor --model {shlex.quote(model)}"
+    if result.error or result.death:
+        fix = lines(_loading_advice(result.error or ""), again)
+        return None, [Finding("model", ERROR, f"Loading {model} {result.problem}", fix)]
 
+    nodes, on_cpu = _read_placement(result.output)
     cpu, total = nodes.get(_CPU, 0), sum(nodes.values())
     # A few nodes of shape arithmetic are put on the CPU on purpose. MIGraphX fuses all that it
     # takes into a few nodes, so there the counts cannot be compared.
-    fused = any("MIGraphX" in provider for provider in nodes)
-    if cpu < total and (fused or 2 * cpu <= total):
+    mostly = 2 * cpu > total and not any("MIGraphX" in provider for provider in nodes)
+    if not cpu or not (cpu == total or mostly or any(map(_HEAVY.search, on_cpu))):
         return nodes, []
-    operators = ", ".join(f"{name} ({count})" for name, count in on_cpu.most_common(8))
+    operators = ", ".join(f"{name} ({count})" for name, count in on_cpu.most_common())
     cause = (
         f"The provider is active, but {cpu} of the model's {total} nodes run on the CPU"
         + (f": {operators}." if operators else ".")
@@ -78,10 +76,18 @@ def try_model(model: str) -> tuple[dict[str, int] | None, list[Finding]]:
     )
     fix = lines(
         "# Export the model with float32 or float16 weights, not quantised ones, and an opset that",
-        "# this release of ONNX Runtime knows. Then count again:",
-        f"ortrocm doctor --model {shlex.quote(model)}",
+        "# this release of ONNX Runtime knows. Then:",
+        again,
     )
     return nodes, [Finding("model", ERROR if cpu == total else WARNING, cause, fix)]
+
+
+def _loading_advice(error: str) -> str:
+    if error.startswith("OutOfMemoryError"):
+        return lines("# Free some GPU memory, or lift the limit:", "unset ORTROCM_MEMORY_LIMIT")
+    if re.search(r"IR version|[Oo]pset|NOT_IMPLEMENTED", error):
+        return "# Export the model with an IR version and opset that this ONNX Runtime knows. Then:"
+    return "# Fetch or export the model again, with any external weights beside it. Then:"
 
 
 def _read_placement(log: str) -> tuple[dict[str, int], collections.Counter[str]]:
@@ -92,6 +98,9 @@ def _read_placement(log: str) -> tuple[dict[str, int], collections.Counter[str]]
         if placed := _PLACED.search(line):
             provider = placed[1]
             nodes[provider] = int(placed[2])
-        elif provider == _CPU and (node := _NODE.search(line)):
-            on_cpu[node[1]] += 1
+        elif provider and (node := _NODE.search(line)):
+            if node[1].startswith("Memcpy"):  # added for the CPU's nodes, and not the model's own
+                nodes[provider] -= 1
+            elif provider == _CPU:
+                on_cpu[node[1]] += 1
     return nodes, on_cpu

@@ -46,18 +46,26 @@ def owners() -> list[Owner]:
         record = distribution.read_text("RECORD") or ""
         files = tuple(re.findall(r"^onnxruntime/[^,]*\.(?:py|so)(?=,)", record, re.MULTILINE))
         if "onnxruntime/__init__.py" in files:
-            name = distribution.metadata["Name"].lower().replace("_", "-")
+            # The record names its own folder, even where the metadata has been lost.
+            info = re.search(r"^([^/]+)-([^/-]+)\.dist-info/RECORD,", record, re.MULTILINE)
+            name, version = info.groups() if info else ("onnxruntime", "")
+            name = name.lower().replace("_", "-")
             site = os.path.realpath(str(distribution.locate_file("")))
-            found.append(Owner(name, distribution.version, site, files))
+            found.append(Owner(name, version, site, files))
     return sorted(set(found), key=str)
 
 
 def rocm_release() -> tuple[int, ...] | None:
+    return amds_release() or hip.version()
+
+
+def amds_release() -> tuple[int, ...] | None:
+    """Of a ROCm from AMD's own packages, which keep to a folder of their own."""
     for folder in libraries.rocm_folders():
         text = sysfs.optional_text(f"{os.path.dirname(folder)}/.info/version")
         if match := re.match(r"(\d+)\.(\d+)\.(\d+)", text):
             return tuple(map(int, match.groups()))
-    return hip.version()
+    return None
 
 
 def replacement(name: str | None = None) -> str:
@@ -74,6 +82,7 @@ def replacement(name: str | None = None) -> str:
                 f"# ROCm {number} needs AMD's {fitting} {version}.",
                 removal,
                 f"{pip} install --no-index --no-deps -f {_AMD_INDEX.format(number)} {fitting}",
+                f"{pip} install numpy",
             )
     name = name or (ROCM if ROCM in installed else MIGRAPHX)
     wanted = "ROCm {}.{}".format(*_ON_PYPI)
@@ -82,4 +91,4 @@ def replacement(name: str | None = None) -> str:
         remark = f"# {name} on PyPI fits this {wanted}."
     else:
         remark = f"# {name} on PyPI is built for {wanted}, and {found} is here. Install that first."
-    return lines(remark, removal, f"{pip} install {name}")
+    return lines(remark, removal, f"{pip} install {name} numpy")

@@ -12,7 +12,7 @@ from ortrocm.hardware import hip, libraries
 from ortrocm.hardware.device import Device, matching, parse_device
 from ortrocm.hardware.gauge import gauge_of
 from ortrocm.hardware.topology import NO_UUID, Node, read_topology
-from ortrocm.hardware.visibility import Masks, apply_masks, hip_variable
+from ortrocm.hardware.visibility import Masks, apply_masks, hip_variable, mask_for_only
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,14 @@ def survey(*, refresh: bool = False) -> Survey:
 def nodes_under_mask(hip_mask: str) -> list[Node]:
     """What HIP would list if HIP_VISIBLE_DEVICES had this value."""
     return _predict(read_topology().nodes, Masks(_native.visibility_masks()[0], hip_mask))[0]
+
+
+def variables_for_only(gpu: Gpu) -> dict[str, str]:
+    """The variables that leave only this GPU, within the masks that are set."""
+    masks = Masks(*_native.visibility_masks())
+    # HIP then ignores CUDA's variable, but other programs compare the two.
+    names = ["HIP_VISIBLE_DEVICES", *["CUDA_VISIBLE_DEVICES"] * (masks.cuda is not None)]
+    return dict.fromkeys(names, mask_for_only(gpu.device.index, masks))
 
 
 def _take_survey(masks: Masks, started: bool) -> Survey:

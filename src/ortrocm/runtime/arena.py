@@ -97,7 +97,7 @@ def input_size(values: Iterable[Any]) -> int:
             size += value.size * max(value.shape)
         except (AttributeError, TypeError, ValueError):
             if isinstance(value, list | tuple):
-                size += input_size(value)
+                size += _list_size(value)
             elif (
                 isinstance(value, onnxruntime.OrtValue) and value.has_value() and value.is_tensor()
             ):
@@ -105,6 +105,15 @@ def input_size(values: Iterable[Any]) -> int:
             else:
                 size += 1
     return size
+
+
+def _list_size(values: Sequence[Any]) -> int:
+    """A list is a sequence of tensors, or one tensor written out number by number."""
+    shape, element = [], values
+    while isinstance(element, list | tuple) and element:
+        shape.append(len(element))
+        element = element[0]
+    return input_size(values) if getattr(element, "shape", ()) else shape_size(shape)
 
 
 def shape_size(shape: Sequence[int]) -> int:

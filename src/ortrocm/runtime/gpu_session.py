@@ -51,6 +51,7 @@ class GpuSession:
         self._account = setup.account
         self._charged: Callable[..., Any] = setup.account.call if setup.account else _call
         self._hip = hip.library()
+        self._largest_bound_input = -1
 
     def open(self, create: Callable[[], Any]) -> None:
         native = self._attempt(create, (), repeatable=True)
@@ -65,7 +66,7 @@ class GpuSession:
         arena = self._arena if self.setup.compact else None
         if arena and arena.suits(size):
             return self._attempt(call, args, repeatable)
-        if not repeatable and process_limit.current().explicit:
+        if not repeatable and self._may_run_short(size):
             self._trim_idle_neighbours()  # there will be no second try
         with arena.refitted(size, with_spare=repeatable) if arena else contextlib.nullcontext():
             return self._attempt(call, args, repeatable)
@@ -76,6 +77,13 @@ class GpuSession:
     def trim(self) -> None:
         if (arena := self._arena) and self.setup.trimmable:
             self._charged(arena.trim, ())
+
+    def trim_if_idle(self) -> None:
+        if self._gate.enter_if_idle():
+            try:
+                self.trim()
+            finally:
+                self._gate.leave()
 
     def close(self) -> None:
         """Call it once the session has dropped its own references to the native one."""
@@ -102,8 +110,7 @@ class GpuSession:
             shortage = self._shortage(error)
             if shortage is None:
                 raise
-            implausible = shortage.is_implausible(self.setup.plan.memory)
-            if not repeatable or not self.setup.trimmable or implausible:
+            if not repeatable or not self._worth_retrying(shortage):
                 raise self._give_up(shortage, error) from error
             log.info("Short of memory on %s; trimming to try again", self.setup.plan.device)
         else:
@@ -115,6 +122,15 @@ class GpuSession:
                 self._trim_idle_neighbours()
                 return self._attempt(call, args, repeatable=False)
 
+    def _may_run_short(self, size: int) -> bool:
+        """Whether the process limit may leave too little for an input of this size."""
+        room = process_limit.room(self.setup.device_index)
+        if room is None or not self._account:
+            return False
+        untried = size > self._largest_bound_input
+        self._largest_bound_input = max(self._largest_bound_input, size)
+        return untried or room < self._account.peak - self._account.held
+
     def _shortage(self, error: Exception) -> Shortage | None:
         # The frames hold a half-made native session, and with it its memory.
         if self._arena is None:
@@ -123,6 +139,9 @@ class GpuSession:
         if shortage:
             self._hip.clear_error()
         return shortage
+
+    def _worth_retrying(self, shortage: Shortage) -> bool:
+        return self.setup.trimmable and not shortage.is_implausible(self.setup.plan.memory)
 
     def _give_up(self, shortage: Shortage, error: Exception) -> Exception:
         held = self._account.held if self._account else None
@@ -139,12 +158,8 @@ class GpuSession:
 
     def _trim_idle_neighbours(self) -> None:
         for other in census.open_sessions():
-            same_gpu = other.setup.device_index == self.setup.device_index
-            if other is not self and same_gpu and other._gate.enter_if_idle():
-                try:
-                    other.trim()
-                finally:
-                    other._gate.leave()
+            if other is not self and other.setup.device_index == self.setup.device_index:
+                other.trim_if_idle()
 
 
 def _keep(_: object) -> None:

@@ -45,7 +45,7 @@ class Detached:
 
 
 def detach(session: Any) -> None:
-    if type(session._model_meta) is Detached:
+    if session._model_meta is None or type(session._model_meta) is Detached:
         return
     for name in ("_inputs_meta", "_outputs_meta", "_overridable_initializers"):
         setattr(session, name, [Detached(argument) for argument in getattr(session, name)])

@@ -153,8 +153,10 @@ def _open_on_amd(session: Any, choice: Choice, wanted: Settings, gate: Gate) -> 
         setup = preparation.prepare(choice, wanted, admitted, session._sess_options_initial)
         # A weak reference, so that deleting the session frees it without waiting for the GC.
         create = functools.partial(_make_native_on_amd, weakref.proxy(session), setup)
-        migraphx = MIGRAPHX in choice.amd
-        gpu = MigraphxSession(setup, gate, create) if migraphx else GpuSession(setup, gate)
+        if MIGRAPHX in choice.amd:
+            gpu: GpuSession = MigraphxSession(setup, gate, weakref.proxy(session), create)
+        else:
+            gpu = GpuSession(setup, gate)
         # Metrics show it, and must be UTF-8.
         gpu.model_name = (
             os.path.basename(session._model_path or "").encode(errors="replace").decode()

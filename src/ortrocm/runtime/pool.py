@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 import os
 import queue
 import threading
@@ -11,12 +12,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ortrocm import settings
 from ortrocm.errors import OrtRocmError, ProviderError
 from ortrocm.hardware import hip
 from ortrocm.hardware.device import Device
 from ortrocm.planning.admission import candidates
 from ortrocm.runtime import session_class
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # How far `map` reads ahead. The others stay busy while a GPU this many times slower works.
@@ -51,6 +54,8 @@ class SessionPool:
         chosen: list[Any] = [g.device for g in candidates()] if devices is None else list(devices)
         if not chosen and devices is not None:
             raise ValueError("devices is empty. Name a GPU, or pass None for all of them.")
+        if devices is None and len(chosen) > 1:
+            _remark_on_device_settings(providers, provider_options)
         arguments = (path_or_bytes, sess_options, providers, provider_options)
         sessions = _open_sessions(arguments, kwargs, chosen or [None])
 
@@ -63,6 +68,7 @@ class SessionPool:
         self._abandon = weakref.finalize(self, _abandon, self._jobs, self._workers, self._pid)
 
     def run(self, output_names: Any, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
+        self._refuse_to_wait_in_a_worker()
         future = self.submit(output_names, input_feed, run_options)
         try:
             return future.result()
@@ -87,6 +93,7 @@ class SessionPool:
         self, output_names: Any, input_feeds: Iterable[Mapping[str, Any]], run_options: Any = None
     ) -> Iterator[Any]:
         """Yields each feed's outputs in order, reading only a few feeds ahead."""
+        self._refuse_to_wait_in_a_worker()
         pending: collections.deque[Future[Any]] = collections.deque()
         most = _AHEAD_PER_SESSION * len(self._workers)
         try:
@@ -121,13 +128,19 @@ class SessionPool:
             self._abandon()
         self.close()
 
+    def _refuse_to_wait_in_a_worker(self) -> None:
+        if threading.current_thread() in self._workers:
+            raise OrtRocmError("A future's callback cannot wait for its own pool. Use submit().")
+
     def _submitted(
         self, output_names: Any, feeds: Iterable[Mapping[str, Any]], run_options: Any
     ) -> "Iterator[Future[Any]]":
         """An error in reading the feeds takes its turn after the results before it."""
         try:
             for feed in feeds:
-                yield self.submit(output_names, feed, run_options)
+                # A generator may refill its arrays for the next feed while this one waits.
+                copied = {k: v.copy() if hasattr(v, "copy") else v for k, v in feed.items()}
+                yield self.submit(output_names, copied, run_options)
         except Exception as error:
             failed: Future[Any] = Future()
             failed.set_exception(error)
@@ -156,6 +169,21 @@ class _Worker(threading.Thread):
         else:
             self.completed += 1
             job.future.set_result(outputs)
+
+
+def _remark_on_device_settings(providers: Any, provider_options: Any) -> None:
+    session_class(required=True)
+    from ortrocm.runtime.opening import normalised
+
+    options = {
+        k: v for each in normalised(providers, provider_options).values() for k, v in each.items()
+    }
+    wanted = settings.session_settings(settings.Keywords(memory_limit="none"), options)
+    if wanted.device is not None and not wanted.auto_device:
+        log.warning(
+            "%s does not apply to a pool, which takes every GPU. Pass devices=[...] for fewer.",
+            wanted.device_setting,
+        )
 
 
 def _open_sessions(arguments: tuple[Any, ...], kwargs: Any, devices: list[Any]) -> list[Any]:

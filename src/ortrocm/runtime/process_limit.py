@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from ortrocm import settings
 from ortrocm.errors import warn
-from ortrocm.sizes import Limit
+from ortrocm.runtime import census
+from ortrocm.sizes import Limit, format_size
 
 if TYPE_CHECKING:
     from ortrocm._guard import Budget
@@ -29,10 +30,30 @@ def set_process_limit(limit: int | float | str | None) -> None:
         _chosen = chosen
     if chosen and chosen.explicit and not settings.guard_enabled():
         warn("The process limit is not enforced, because ORTROCM_GUARD=0. Unset that variable.")
+    for index in list(_budgets):
+        for session in census.open_sessions():
+            if session.setup.device_index == index and (room(index) or 0) < 0:
+                session.trim_if_idle()
+        if (left := room(index) or 0) < 0:
+            warn(
+                f"Sessions on GPU {index} hold {format_size(-left)} more than the new process "
+                "limit. They get no more memory until some are closed."
+            )
 
 
 def current() -> Limit:
     return _chosen or settings.process_limit()
+
+
+def size(device_index: int) -> int | None:
+    """The limit on a GPU that has had a guarded session."""
+    return current().bytes_of(_budgets[device_index][1]) if device_index in _budgets else None
+
+
+def room(device_index: int) -> int | None:
+    """What the limit leaves, which is negative if it was lowered; None without one."""
+    limit = size(device_index)
+    return limit and limit - _budgets[device_index][0].held
 
 
 def held() -> int:

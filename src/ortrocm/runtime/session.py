@@ -1,6 +1,5 @@
 """The drop-in InferenceSession."""
 
-import concurrent.futures
 import ctypes
 import logging
 import os
@@ -17,6 +16,7 @@ from ortrocm.hardware.device import Device
 from ortrocm.planning.plan import MemoryUsage, Plan
 from ortrocm.runtime import binding, metadata, opening
 from ortrocm.runtime.arena import input_size
+from ortrocm.runtime.async_runs import AsyncRuns
 from ortrocm.runtime.gate import Gate
 from ortrocm.runtime.gpu_session import GpuSession
 from ortrocm.runtime.options import CPU, Options
@@ -33,7 +33,6 @@ _STOCK_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_m
 _NATIVE_VIEWS = ("_input_meminfos", "_output_meminfos", "_input_epdevices")
 
 _sessions: "weakref.WeakValueDictionary[int, InferenceSession]" = weakref.WeakValueDictionary()
-_async_runs = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="ortrocm-async")
 
 
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
@@ -69,7 +68,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self.__keywords = Keywords(memory_limit, device, require_gpu, reserve, reserve_timeout)
         self.__may_fall_back = int(kwargs.get("enable_fallback", 1)) == 1
         self.__disabled_optimizers = kwargs.get("disabled_optimizers")
-        self.__gate = Gate()
+        self.__gate, self.__async_runs = Gate(), AsyncRuns()
         self.__gpu: GpuSession | None = None
         self.__bindings: weakref.WeakSet[Any] = weakref.WeakSet()
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
@@ -110,25 +109,10 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         user_data: Any,
         run_options: Any = None,
     ) -> None:
-        if self.__gpu is None:
-            super().run_async(output_names, input_feed, callback, user_data, run_options)
-            return
         self.__check_usable()
         self._validate_input(list(input_feed))
-        feed = dict(input_feed)
-
-        # ONNX Runtime's own threads would run outside the gate, with no recovery from a shortage.
-        def run_and_report() -> None:
-            try:
-                outputs, problem = InferenceSession.run(self, output_names, feed, run_options), ""
-            except Exception as error:
-                outputs, problem = [], str(error)
-            try:
-                callback(outputs, user_data, problem)
-            except Exception:
-                log.exception("The callback of run_async failed")
-
-        _async_runs.submit(run_and_report)
+        arguments = (self, output_names, dict(input_feed), run_options)
+        self.__async_runs.start(lambda: InferenceSession.run(*arguments), callback, user_data)
 
     def io_binding(self) -> Any:
         self.__check_usable()
@@ -159,6 +143,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     def close(self) -> None:
         """Waits for running calls, then gives all memory back."""
+        self.__async_runs.wait()
         with self.__gate.alone():
             self.__retire(Unusable("This session is closed. Make a new one."))
             if self.__gpu:
@@ -202,8 +187,16 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             try:
                 super()._reset_session(providers, provider_options)
             except Exception:
-                super()._reset_session(previous, None)  # a refused request leaves it as it was
+                try:
+                    super()._reset_session(previous, None)  # a refused request changes nothing
+                except Exception as error:
+                    reason = f"set_providers could not restore this session: {error}"
+                    self._inputs_meta = self._outputs_meta = list[Any]()
+                    self.__retire(Unusable(f"{reason}\nMake a new one."))
                 raise
+
+    def _has_bindings(self) -> bool:
+        return bool(self.__bindings)
 
     def __run(self, call: Callable[..., T], args: tuple[Any, ...], feed: Mapping[str, Any]) -> T:
         gate = self.__gate
@@ -267,7 +260,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     @staticmethod
     def _after_fork() -> None:
         for session in _sessions.values():
-            session.__gate = Gate()  # threads that were inside do not exist here
+            # The threads that were inside do not exist here.
+            session.__gate, session.__async_runs = Gate(), AsyncRuns()
             if session.__gpu and not isinstance(session._sess, Unusable):
                 # Destroying it would call HIP and wait for threads that do not exist either.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._sess))

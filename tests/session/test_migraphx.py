@@ -1,0 +1,54 @@
+"""What only the MIGraphX provider needs."""
+
+import onnxruntime
+import pytest
+
+import ortrocm
+from ortrocm.sizes import MIB
+from tests.models import chain, mebibytes
+from tests.support import builds, host
+
+pytestmark = builds("migraphx")
+
+
+@host("two_radeons")
+def test_a_bind_allocates_on_the_sessions_gpu(driver):
+    second, _first = (ortrocm.InferenceSession(chain(256), device=n) for n in (1, 0))
+    second.io_binding().bind_cpu_input("x", mebibytes(50)["x"])
+    assert driver.held[0] < 50 * MIB < driver.held[1]
+
+
+@host("radeon")
+def test_a_shortage_never_swaps_the_model(tmp_path):
+    path = tmp_path / "model.onnx"
+    path.write_bytes(chain(256))
+    replaced, deleted = (ortrocm.InferenceSession(path, memory_limit="100MiB") for _ in range(2))
+    for session, change in ((replaced, lambda: path.write_bytes(chain(8))), (deleted, path.unlink)):
+        change()
+        with pytest.raises(ortrocm.OutOfMemoryError):
+            session.run(None, mebibytes(30))
+        assert session.run(None, mebibytes(1))[0].shape == (1024, 256)
+
+
+@host("radeon")
+def test_what_fitted_still_fits_after_a_shortage_with_a_binding():
+    session = ortrocm.InferenceSession(chain(256), memory_limit="150MiB")
+    binding = session.io_binding()
+
+    def run(size):
+        binding.bind_cpu_input("x", mebibytes(size)["x"])
+        binding.bind_output("y")
+        session.run_with_iobinding(binding)
+
+    for _ in range(3):
+        run(14)
+        with pytest.raises(ortrocm.OutOfMemoryError):
+            run(30)
+
+
+@host("two_radeons")
+def test_parallel_mode_on_another_gpu_warns():
+    options = onnxruntime.SessionOptions()
+    options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+    with pytest.warns(RuntimeWarning, match="runs on GPU 0 and not on GPU 1"):
+        ortrocm.InferenceSession(chain(), options, device=1)
