@@ -20,7 +20,7 @@ add_library(common STATIC csrc/counter.cpp csrc/loaded_library.cpp csrc/shared_l
 target_link_libraries(common PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 pybind11_add_module(_native
-  csrc/module.cpp csrc/hip.cpp csrc/probe.cpp csrc/rocm_smi.cpp csrc/worker.cpp)
+  csrc/module.cpp csrc/hip.cpp csrc/lane.cpp csrc/probe.cpp csrc/rocm_smi.cpp csrc/worker.cpp)
 pybind11_add_module(_guard
   csrc/guard/module.cpp csrc/guard/books.cpp csrc/guard/hooks.cpp csrc/guard/scope.cpp)
 target_link_libraries(_native PRIVATE common)

@@ -34,8 +34,9 @@ driver = Driver.attach()
 driver.skip_arithmetic = 1
 makers = (ortrocm.InferenceSession, stock_session)
 compare("creating MiniLM", *(functools.partial(make, minilm()) for make in makers), calls=1)
-runs = (functools.partial(make(chain()).run, None, rows()) for make in makers)
-compare("run, one node", *runs, calls=500, rounds=201)
+for name, outputs in (("run, one node", None), ("the same, with its output named", ["y"])):
+    runs = (functools.partial(make(chain()).run, outputs, rows()) for make in makers)
+    compare(name, *runs, calls=500, rounds=201)
 
 for name, reserve in (("guard", False), ("guard, with a reservation", True)):
     session = ortrocm.InferenceSession(chain(256), memory_limit="1GiB", reserve=reserve)

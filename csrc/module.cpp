@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "gauge.h"
+#include "lane.h"
 #include "loaded_library.h"
 #include "probe.h"
 
@@ -95,4 +96,5 @@ PYBIND11_MODULE(_native, module) {
   bind_process(module);
   bind_vendors(module);
   bind_kernel(module);
+  bind_lane(module);
 }

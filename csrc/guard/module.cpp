@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "../fast_method.h"
 #include "hooks.h"
 #include "scope.h"
 
@@ -11,12 +12,11 @@ using namespace ortrocm::guard;
 
 namespace {
 
-// call(function, arguments): with this thread's allocations charged to the account in `self`.
-// Every run pays for it, so it is a plain C function: pybind11's dispatch would triple its cost.
-PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+// call(function, arguments): with this thread's allocations charged to the account.
+PyObject* call(const std::shared_ptr<Account>& account, PyObject* const* arguments,
+               Py_ssize_t count) {
   if (count != 2 || !PyTuple_Check(arguments[1]))
     return PyErr_Format(PyExc_TypeError, "call() takes a function and a tuple");
-  auto& account = *static_cast<std::shared_ptr<Account>*>(PyCapsule_GetPointer(self, nullptr));
   refresh();
   enter(account);
   PyObject* result = PyObject_Call(arguments[0], arguments[1], nullptr);
@@ -61,11 +61,5 @@ PYBIND11_MODULE(_guard, module) {
       .def("publish", [](Account& account, int file, int64_t offset,
                          bool at_once) { set_notice(account, {file, offset, at_once}); })
       .def("stop_publishing", [](Account& account) { set_notice(account, {}); })
-      .def_property_readonly("call", [](const std::shared_ptr<Account>& account) {
-        static PyMethodDef method{"call", PyCFunction(reinterpret_cast<void (*)()>(call)),
-                                  METH_FASTCALL, nullptr};
-        py::capsule self(new std::shared_ptr<Account>(account),
-                         [](void* copy) { delete static_cast<std::shared_ptr<Account>*>(copy); });
-        return py::reinterpret_steal<py::object>(PyCFunction_New(&method, self.ptr()));
-      });
+      .def_property_readonly("call", bound<Account, call>);
 }

@@ -44,6 +44,12 @@ class Arena:
             return False
         return self._held[0] <= self._ceiling
 
+    def suited(self) -> tuple[int, int, int] | None:
+        """The sizes, and the most held, for which `suits` is true and has nothing to learn."""
+        if (largest := self._largest_input) not in range(2**64):
+            return None
+        return 0 if self._inputs_vary else largest, largest, int(self._ceiling)
+
     @contextlib.contextmanager
     def refitted(self, size: int, *, with_spare: bool) -> Iterator[None]:
         """Empties the arena for a run that will lay it out anew."""

@@ -14,7 +14,7 @@ from ortrocm.planning.admission import Admission
 from ortrocm.planning.plan import Plan
 from ortrocm.runtime import census, out_of_memory, process_limit
 from ortrocm.runtime.arena import Arena
-from ortrocm.runtime.gate import Gate
+from ortrocm.runtime.gate import ANY_RUN, Gate, plain_call
 from ortrocm.runtime.options import Options
 from ortrocm.runtime.out_of_memory import Shortage
 from ortrocm.sizes import format_size
@@ -49,7 +49,7 @@ class GpuSession:
         self._gate = gate
         self._arena: Arena | None = None  # while there is a native session
         self._account = setup.account
-        self._charged: Callable[..., Any] = setup.account.call if setup.account else _call
+        self._charged: Callable[..., Any] = setup.account.call if setup.account else plain_call
         self._hip = hip.library()
         self._largest_bound_input = -1
 
@@ -71,10 +71,18 @@ class GpuSession:
         with arena.refitted(size, with_spare=repeatable) if arena else contextlib.nullcontext():
             return self._attempt(call, args, repeatable)
 
-    def bind(self, call: Callable[..., T], args: tuple[Any, ...]) -> T:
+    def open_lane(self) -> None:
+        """Lets later runs skip `run` for as long as it would have nothing to do."""
+        if not self.setup.compact:
+            self._gate.lane.open(self._charged, *ANY_RUN)
+        elif self._arena and (terms := self._arena.suited()):
+            self._gate.lane.open(self._charged, *terms, self._account)
+
+    def attempt(self, call: Callable[..., T], args: tuple[Any, ...]) -> T:
         return self._attempt(call, args, repeatable=True)
 
     def trim(self) -> None:
+        self._gate.lane.close()
         if (arena := self._arena) and self.setup.trimmable:
             self._charged(arena.trim, ())
 
@@ -164,7 +172,3 @@ class GpuSession:
 
 def _keep(_: object) -> None:
     pass
-
-
-def _call(function: Callable[..., T], args: tuple[Any, ...]) -> T:
-    return function(*args)

@@ -42,10 +42,13 @@ class MigraphxSession(GpuSession):
             self._hip.select(self.setup.device_index)
             return super().run(call, args, size, repeatable)
 
-    def bind(self, call: Callable[..., T], args: tuple[Any, ...]) -> T:
+    def open_lane(self) -> None:
+        """Every run must take its turn."""
+
+    def attempt(self, call: Callable[..., T], args: tuple[Any, ...]) -> T:
         with self._turn:
             self._hip.select(self.setup.device_index)
-            return super().bind(call, args)
+            return super().attempt(call, args)
 
     def _alone(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -17,7 +17,7 @@ from ortrocm.planning.plan import MemoryUsage, Plan
 from ortrocm.runtime import binding, metadata, opening
 from ortrocm.runtime.arena import input_size
 from ortrocm.runtime.async_runs import AsyncRuns
-from ortrocm.runtime.gate import Gate
+from ortrocm.runtime.gate import ANY_RUN, Gate, failing_first, plain_call
 from ortrocm.runtime.gpu_session import GpuSession
 from ortrocm.runtime.options import CPU, Options
 from ortrocm.runtime.unusable import Unusable
@@ -69,13 +69,22 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self.__may_fall_back = int(kwargs.get("enable_fallback", 1)) == 1
         self.__disabled_optimizers = kwargs.get("disabled_optimizers")
         self.__gate, self.__async_runs = Gate(), AsyncRuns()
+        self.__inherited_run = super(InferenceSession, type(self)).run  # too slow for every run
         self.__gpu: GpuSession | None = None
         self.__bindings: weakref.WeakSet[Any] = weakref.WeakSet()
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
         _sessions[id(self)] = self
 
     def run(self, output_names: Any, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
-        return self.__run(super().run, (output_names, input_feed, run_options), input_feed)
+        call, plan = self.__inherited_run, self.plan
+        arguments = (self, output_names, input_feed, run_options)
+        try:
+            outputs = self.__gate.take_lane(call, arguments, input_feed)
+        except Exception as error:
+            call = failing_first(call, error)
+        else:
+            return self.__run(call, arguments, input_feed) if outputs is NotImplemented else outputs
+        return self.__run(call, arguments, input_feed, failed_on=plan)
 
     def run_with_ort_values(
         self, output_names: Any, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
@@ -198,19 +207,29 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     def _has_bindings(self) -> bool:
         return bool(self.__bindings)
 
-    def __run(self, call: Callable[..., T], args: tuple[Any, ...], feed: Mapping[str, Any]) -> T:
-        gate = self.__gate
-        gate.enter()
-        try:
-            gpu, plan = self.__gpu, self.plan
-            return gpu.run(call, args, input_size(feed.values()), True) if gpu else call(*args)
-        except EPFail as error:
-            if not self.__may_fall_back or plan.provider == CPU:
-                raise
-            self.__fall_back(plan, error)
-            return call(*args)
-        finally:
-            gate.leave()
+    def __run(
+        self,
+        call: Callable[..., T],
+        args: tuple[Any, ...],
+        feed: Any,
+        failed_on: Plan | None = None,
+    ) -> T:
+        with self.__gate:
+            gpu, plan = self.__gpu, failed_on or self.plan
+            try:
+                if gpu is None:
+                    self.__gate.lane.open(plain_call, *ANY_RUN)
+                    return call(*args)
+                if failed_on:
+                    return gpu.attempt(call, args)
+                outputs = gpu.run(call, args, input_size(feed.values()), True)
+                gpu.open_lane()
+                return outputs
+            except EPFail as error:
+                if not self.__may_fall_back or plan.provider == CPU:
+                    raise
+                self.__fall_back(plan, error)
+                return call(*args)
 
     def __run_once(self, call: Callable[..., None], args: tuple[Any, ...], size: int) -> None:
         """For runs that write into the caller's buffers, which may also be their inputs."""
@@ -224,7 +243,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     def __bind(self, call: Callable[..., None], *args: Any) -> None:
         with self.__gate:
-            self.__gpu.bind(call, args) if self.__gpu else call(*args)
+            self.__gpu.attempt(call, args) if self.__gpu else call(*args)
 
     def __fall_back(self, failed: Plan, error: Exception) -> None:
         with self.__gate.alone():
