@@ -38,11 +38,12 @@ def install(session, extras, *packages):
         session.run("python", "-m", "build", "--outdir", BUILD / "dist", silent=True)
         _wheel = next((BUILD / "dist").glob("*.whl"))
     session.install("--force-reinstall", "--no-deps", _wheel)
-    session.install(f"{_wheel}[{extras}]", *packages)
+    # Compiling all of Ray or PyTorch takes far longer than compiling what the tests import.
+    session.install("--no-compile", f"{_wheel}[{extras}]", *packages)
 
 
 def install_libraries(session):
-    session.install(*GROUPS("libraries"), "huggingface_hub")
+    session.install("--no-compile", *GROUPS("libraries"), "huggingface_hub")
     session.install("--no-deps", *GROUPS("libraries-alone"))
 
 
@@ -72,7 +73,7 @@ def lint(session):
 def types(session):
     """mypy, strict, on the source."""
     project = nox.project.load_toml("pyproject.toml")["project"]
-    session.install(*project["dependencies"], *GROUPS("types"))
+    session.install("--no-compile", *project["dependencies"], *GROUPS("types"))
     session.run("mypy")
 
 
