@@ -11,7 +11,6 @@ from pathlib import Path
 import nox
 
 nox.needs_version = ">=2025.2.9"
-nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 GROUPS = functools.partial(nox.project.dependency_groups, nox.project.load_toml("pyproject.toml"))
@@ -135,7 +134,7 @@ def package(session):
 @nox.session
 def demo(session):
     """Shows `ortrocm devices` and `ortrocm bench` on a simulated host."""
-    install(session, "rocm")
+    install(session, "rocm,amdsmi")
     session.log("These GPUs are simulated, so the timings say nothing about AMD hardware.")
     simulate(session, "four_shuffled", "env", "HIP_VISIBLE_DEVICES=2,0,3", "ortrocm", "devices")
     simulate(session, "four_shuffled", "ortrocm", "bench", "--memory-limit", "25%")

@@ -52,13 +52,13 @@ def stand_ins():
         return Path(inherited)
     inputs = [*sorted(SOURCES.iterdir()), Path(__file__)]
     key = b"".join(path.read_bytes() for path in inputs)
-    key += repr([provider_library(), *_amdsmi_wrapper()]).encode()
+    wanted = _wanted_symbols()
+    key += repr(sorted(wanted.items())).encode()
     folder = CACHE / hashlib.sha256(key).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "done").open("a+") as done:
         fcntl.flock(done, fcntl.LOCK_EX)
         if not (folder / "done").read_text():
-            wanted = _wanted_symbols()
             for name, recipe in LIBRARIES.items():
                 _compile(folder, name, wanted, *recipe)
             (folder / "libamdhip64.so").unlink(missing_ok=True)
