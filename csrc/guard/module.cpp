@@ -50,7 +50,7 @@ PYBIND11_MODULE(_guard, module) {
         return std::make_shared<Account>(limit.value_or(kUnlimited), std::move(shared));
       }))
       .def_property_readonly("held", [](const Account& account) { return account.held.load(); })
-      .def_buffer([](Account& account) {  // `held`, for a check that every run makes
+      .def_buffer([](Account& account) {  // `held`, for the lane
         return py::buffer_info(reinterpret_cast<const uint64_t*>(&account.held), 1, true);
       })
       .def_property_readonly("peak", [](const Account& account) { return account.peak.load(); })

@@ -130,10 +130,10 @@ def rocm_gpu(pytestconfig: pytest.Config) -> Iterator[_Share]:
     xdist = getattr(pytestconfig, "workerinput", {"workerid": "gw0", "workercount": 1})
     workers = xdist["workercount"]
     wanted = settings.session_settings(settings.Keywords(), {})
-    named = wanted.device is not None and not wanted.auto_device
-    gpus = (
-        [survey().find(wanted.device, wanted.device_setting)] if named else admission.candidates()
-    )
+    if wanted.names_device:
+        gpus = [survey().find(wanted.device, wanted.device_setting)]
+    else:
+        gpus = admission.candidates()
     position = int(xdist["workerid"].removeprefix("gw")) % workers % len(gpus)
     limit = process_limit.current()
     if not limit.explicit:

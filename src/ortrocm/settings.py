@@ -41,6 +41,10 @@ class Settings:
     def auto_device(self) -> bool:
         return is_auto(self.device)
 
+    @property
+    def names_device(self) -> bool:
+        return self.device is not None and not self.auto_device
+
 
 def is_auto(device: object) -> bool:
     return isinstance(device, str) and unquoted(device).lower() == "auto"

@@ -32,7 +32,7 @@ def diagnose(model: str | None = None) -> Diagnosis:
         findings += [*access.check(topology), *masks.check(topology)]
     if session:  # whatever was found, it has not stopped a session
         findings = [replace(finding, severity=WARNING) for finding in findings]
-    findings += [*targets.check(session.device if session else None), *sources.check()]
+    findings += [*targets.check(topology, session.device if session else None), *sources.check()]
 
     nodes = None
     if isinstance(outcome, trial.Failure):

@@ -8,7 +8,7 @@ import stat
 
 from ortrocm.doctor.finding import ERROR, Finding, lines
 from ortrocm.hardware import hip
-from ortrocm.hardware.discovery import open_error
+from ortrocm.hardware.discovery import PASSED_OVER, open_error
 from ortrocm.hardware.topology import KFD, Topology
 
 _KFD_NODE = "/dev/kfd"
@@ -24,10 +24,8 @@ def check(topology: Topology) -> list[Finding]:
         return [] if os.path.exists(hip.DXG) else [_no_driver()]
     paths = [_KFD_NODE, *(node.render_node for node in topology.nodes)]
     errors = {path: error for path in paths if (error := open_error(path))}
-    # ROCm passes over a GPU that is absent or denied, which is how containers get only some.
     if any(node.render_node not in errors for node in topology.nodes):
-        skipped = (errno.ENOENT, errno.EPERM)
-        errors = {p: e for p, e in errors.items() if p == _KFD_NODE or e.errno not in skipped}
+        errors = {p: e for p, e in errors.items() if p == _KFD_NODE or e.errno not in PASSED_OVER}
     by_answer: dict[tuple[str, str], list[str]] = {}
     for path, error in errors.items():
         by_answer.setdefault(_explain(path, error), []).append(path)

@@ -48,6 +48,8 @@ def _missing(provider: Path) -> dict[str, Path]:
 def _finding(provider: Path, missing: dict[str, Path]) -> Finding:
     searched = [*libraries.read_linkage(provider).folders, *_system_folders()]
     folders = [*searched, *libraries.rocm_folders(), *sorted(glob.glob("/opt/rocm*/lib"))]
+    # Beside AMD's ROCm, the distribution's own copy says nothing of the release.
+    unrelated = _system_folders() if wheels.amds_release() else ()
     rows, off_path, mismatched = [], {}, False
     for soname, importer in missing.items():
         found = _versions(soname, folders)
@@ -55,8 +57,6 @@ def _finding(provider: Path, missing: dict[str, Path]) -> Finding:
             off_path[soname] = found[soname]
             state = f"found in {found[soname]}, where the loader does not look"
         else:
-            # Beside AMD's ROCm, the distribution's own copy says nothing of the release.
-            unrelated = _system_folders() if wheels.amds_release() else ()
             mismatched = mismatched or any(folder not in unrelated for folder in found.values())
             state = "found " + (", ".join(f"{d}/{name}" for name, d in found.items()) or "none")
         asker = "" if importer == provider else f" (for {importer.name})"

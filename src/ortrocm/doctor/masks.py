@@ -1,12 +1,11 @@
 """Checks the variables that hide GPUs. Hiding some on purpose is no finding."""
 
-import errno
 import os
 import re
 
 from ortrocm import _native
 from ortrocm.doctor.finding import ERROR, WARNING, Finding, lines
-from ortrocm.hardware.discovery import open_error, under_masks
+from ortrocm.hardware.discovery import PASSED_OVER, open_error, under_masks
 from ortrocm.hardware.topology import Node, Topology
 from ortrocm.hardware.visibility import Masks, hip_variable
 
@@ -22,7 +21,7 @@ def check(topology: Topology) -> list[Finding]:
     # An entry that selects nothing ends the list, so fewer GPUs are left than were named.
     rocr_is_wrong = len(rocr_left) < max(len(_entries(masks.rocr)), 1)
     if not hidden or not (rocr_is_wrong or len(visible) < max(len(_entries(mask)), 1)):
-        return _ignored_variable(nodes)
+        return _ignored_variable(nodes, masks)
 
     head = "A variable names a GPU that it does not select:" if visible else "Every GPU is hidden:"
     rows = [f"  {node.name} at {node.pci_address}: {why}" for node, why in hidden.items()]
@@ -54,9 +53,9 @@ def _useless(name: str, mask: str | None, valid: list[str]) -> list[str]:
     return [f"In {name}, a space, quote, repeat or empty entry ends the list."] if mask else []
 
 
-def _ignored_variable(nodes: list[Node]) -> list[Finding]:
+def _ignored_variable(nodes: list[Node], masks: Masks) -> list[Finding]:
     value = os.environ.get("GPU_DEVICE_ORDINAL")
-    if not value or len(nodes) < 2 or _native.visibility_masks() != Masks():
+    if not value or len(nodes) < 2 or masks != Masks():
         return []
     cause = f"GPU_DEVICE_ORDINAL={value!r} hides nothing: only OpenCL reads it."
     return [Finding("visibility", WARNING, cause, f"export HIP_VISIBLE_DEVICES={value}")]
@@ -69,4 +68,4 @@ def _entries(mask: str | None) -> list[str]:
 
 def _passed_over(node: Node) -> bool:
     error = open_error(node.render_node)
-    return error is not None and error.errno in (errno.ENOENT, errno.EPERM)
+    return error is not None and error.errno in PASSED_OVER

@@ -9,16 +9,16 @@ from ortrocm.doctor import wheels
 from ortrocm.doctor.finding import ERROR, WARNING, Finding, lines
 from ortrocm.hardware.device import Device
 from ortrocm.hardware.discovery import survey
-from ortrocm.hardware.topology import Node, read_topology
+from ortrocm.hardware.topology import Node, Topology
 from ortrocm.planning.placement import preferred
 
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 _TARGET = re.compile(rb"amdgcn-amd-amdhsa--(gfx[0-9a-f]{3,4}\b|gfx\d+(?:-\d)?-generic)")
 
 
-def check(chosen: Device | None) -> list[Finding]:
+def check(topology: Topology, chosen: Device | None) -> list[Finding]:
     """`chosen` is where the trial session went."""
-    if not read_topology().nodes:  # on WSL2 a survey would start HIP in this process
+    if not topology.nodes:  # on WSL2 a survey would start HIP in this process
         return []
     gpus = list(survey().gpus)
     built = _wheel_targets() if gpus else []

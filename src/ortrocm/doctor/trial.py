@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from ortrocm.doctor import child, wheels
 from ortrocm.doctor.finding import ERROR, WARNING, Finding, lines
 from ortrocm.hardware.device import Device
+from ortrocm.runtime.options import CPU
 
 SESSION_SECONDS = 120
 MODEL_SECONDS = 900  # MIGraphX compiles for minutes
 
 _RUNTIME = "ortrocm.runtime.trial"
-_CPU = "CPUExecutionProvider"
 # ONNX Runtime's verbose log is the one account of placement that every release gives.
 _PLACED = re.compile(r"placed on \[(\w+)\]\. Number of nodes: (\d+)")
 _NODE = re.compile(r"VerifyEachNodeIsAssignedToAnEp\]\s+(\w+) \(")
@@ -62,7 +62,7 @@ def try_model(model: str) -> tuple[dict[str, int] | None, list[Finding]]:
         return None, [Finding("model", ERROR, f"Loading {model} {result.problem}", fix)]
 
     nodes, on_cpu = _read_placement(result.output)
-    cpu, total = nodes.get(_CPU, 0), sum(nodes.values())
+    cpu, total = nodes.get(CPU, 0), sum(nodes.values())
     # A few nodes of shape arithmetic are put on the CPU on purpose. MIGraphX fuses all that it
     # takes into a few nodes, so there the counts cannot be compared.
     mostly = 2 * cpu > total and not any("MIGraphX" in provider for provider in nodes)
@@ -101,6 +101,6 @@ def _read_placement(log: str) -> tuple[dict[str, int], collections.Counter[str]]
         elif provider and (node := _NODE.search(line)):
             if node[1].startswith("Memcpy"):  # added for the CPU's nodes, and not the model's own
                 nodes[provider] -= 1
-            elif provider == _CPU:
+            elif provider == CPU:
                 on_cpu[node[1]] += 1
     return nodes, on_cpu

@@ -14,6 +14,10 @@ from ortrocm.hardware.gauge import gauge_of
 from ortrocm.hardware.topology import NO_UUID, Node, read_topology
 from ortrocm.hardware.visibility import Masks, apply_masks, hip_variable, mask_for_only
 
+# ROCm passes over a GPU whose render node is absent or denied, which is how containers get only
+# some. Any other error stops it.
+PASSED_OVER = (errno.ENOENT, errno.EPERM)
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -122,7 +126,7 @@ def _predict(nodes: tuple[Node, ...], masks: Masks) -> tuple[list[Node], dict[No
     for node in nodes:
         if error := open_error(node.render_node):
             hidden[node] = f"cannot open {node.render_node}: {error.strerror}"
-            if error.errno not in (errno.ENOENT, errno.EPERM):
+            if error.errno not in PASSED_OVER:
                 return [], dict.fromkeys(nodes, f"{hidden[node]}, which stops ROCm from starting")
     visible, masked = under_masks([node for node in nodes if node not in hidden], masks)
     return visible, {**hidden, **masked}

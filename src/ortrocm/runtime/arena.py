@@ -29,12 +29,15 @@ class Arena:
         self.native = native
         self._device_index = device_index
         self._account = account
-        self._held: Sequence[int] = memoryview(account) if account else [0]  # live, and fast
         self._largest_input = -1  # since the last trim
         self._inputs_vary = False
         self._need_per_root_size = 0.0  # the need grows at least with the root of `input_size`
         self._ceiling = 0.0
         self._spare: Any = None
+
+    @property
+    def _held(self) -> int:
+        return self._account.held if self._account else 0
 
     def suits(self, size: int) -> bool:
         """Whether its cached blocks will serve an input of this size."""
@@ -42,7 +45,7 @@ class Arena:
             self._inputs_vary = True
         elif size > self._largest_input:
             return False
-        return self._held[0] <= self._ceiling
+        return self._held <= self._ceiling
 
     def suited(self) -> tuple[int, int, int] | None:
         """The sizes, and the most held, for which `suits` is true and has nothing to learn."""
@@ -53,19 +56,19 @@ class Arena:
     @contextlib.contextmanager
     def refitted(self, size: int, *, with_spare: bool) -> Iterator[None]:
         """Empties the arena for a run that will lay it out anew."""
-        outgrown = self._held[0] if size <= self._largest_input else 0
+        outgrown = self._held if size <= self._largest_input else 0
         self.trim()
         if with_spare and self._inputs_vary and self._account:
             expected = self._need_per_root_size * math.sqrt(size)
             self._account.call(self._take_spare, (int(_SPARE_SHARE * expected),))
-        before = self._held[0]
+        before = self._held
         try:
             yield
         finally:
             self._spare = None
         self._largest_input = max(self._largest_input, size)
-        self._need_per_root_size = max(self._held[0] - before, 0) / math.sqrt(size or 1)
-        self._ceiling = max(self._ceiling, outgrown, _TOLERATED_GROWTH * self._held[0])
+        self._need_per_root_size = max(self._held - before, 0) / math.sqrt(size or 1)
+        self._ceiling = max(self._ceiling, outgrown, _TOLERATED_GROWTH * self._held)
 
     def trim(self) -> None:
         """The arena shrinks only at the end of a run, so start one that is already cancelled."""

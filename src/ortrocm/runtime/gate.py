@@ -24,7 +24,7 @@ class Gate:
         self.lane = Lane(self._inside, self._owners)
         self.take_lane = self.lane.take
 
-    def enter(self) -> None:
+    def __enter__(self) -> None:
         me = get_ident()
         self._inside.append(me)
         if self._owners and me not in self._owners:
@@ -34,9 +34,6 @@ class Gate:
 
     def leave(self) -> None:
         self._inside.remove(get_ident())
-
-    def __enter__(self) -> None:
-        self.enter()
 
     def __exit__(self, *exception: object) -> None:
         self.leave()

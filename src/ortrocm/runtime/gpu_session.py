@@ -32,12 +32,15 @@ _recovery = threading.RLock()
 @dataclass(frozen=True)
 class Setup:
     plan: Plan
-    device_index: int
     providers: dict[str, Options]
     account: "Account | None"  # None without the guard
     admission: Admission
     compact: bool  # the arena takes exactly what is asked for
     trimmable: bool
+
+    @property
+    def device_index(self) -> int:
+        return self.admission.gpu.device.index
 
 
 class GpuSession:

@@ -104,7 +104,7 @@ def unmanaged_plan(session: Any, reason: str | None = None) -> Plan:
 
 def _check_settings(wanted: Settings, keywords: Keywords, for_cpu: bool) -> None:
     """Mistakes are refused on every machine, not only on those with a GPU."""
-    if wanted.device is not None and not wanted.auto_device:
+    if wanted.names_device:
         parse_device(wanted.device, wanted.device_setting)
     if for_cpu and keywords.require_gpu is not None and wanted.require_gpu:
         raise ProviderError("require_gpu=True contradicts `providers`, which asks for the CPU.")

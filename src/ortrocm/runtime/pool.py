@@ -179,7 +179,7 @@ def _remark_on_device_settings(providers: Any, provider_options: Any) -> None:
         k: v for each in normalised(providers, provider_options).values() for k, v in each.items()
     }
     wanted = settings.session_settings(settings.Keywords(memory_limit="none"), options)
-    if wanted.device is not None and not wanted.auto_device:
+    if wanted.names_device:
         log.warning(
             "%s does not apply to a pool, which takes every GPU. Pass devices=[...] for fewer.",
             wanted.device_setting,

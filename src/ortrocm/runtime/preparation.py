@@ -64,7 +64,6 @@ def prepare(choice: Choice, wanted: Settings, admitted: Admission, session_optio
     enforced = bool(budget.limit) and not gap
     return Setup(
         plan=Plan(choice.amd[0], device, memory, budget.limit, enforced, tuple(steps)),
-        device_index=device.index,
         providers=providers,
         account=account,
         admission=admitted,
