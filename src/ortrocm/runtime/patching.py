@@ -18,12 +18,8 @@ _LEFT_ALONE = (
 )
 
 
-def patch(*, as_cuda: bool = False) -> None:
-    """Makes `onnxruntime.InferenceSession` ortrocm's, here and in Python processes started later.
-
-    as_cuda: on an AMD build, also list CUDA in `get_available_providers()` and answer "GPU" in
-        `get_device()`, for libraries that know only CUDA.
-    """
+def patch() -> None:
+    """Makes `onnxruntime.InferenceSession` ortrocm's, here and in Pythons started later."""
     ours = session_class(required=True)
     import onnxruntime
     from onnxruntime.capi import _pybind_state as native
@@ -35,12 +31,12 @@ def patch(*, as_cuda: bool = False) -> None:
         _redirect(stock, ours)
         replacements[id(stock)] = ours
     built_in = native.get_available_providers()
-    if as_cuda and CUDA not in built_in and set(AMD_PROVIDERS) & set(built_in):
+    if startup.as_cuda() and CUDA not in built_in and set(AMD_PROVIDERS) & set(built_in):
         listed = [*(name for name in built_in if name != CPU), CUDA, CPU]
         replacements[id(native.get_available_providers)] = lambda: list(listed)
         replacements[id(native.get_device)] = lambda: "GPU"
     _rebind(replacements)
-    startup.patch_children(as_cuda=as_cuda)
+    startup.patch_children()
 
 
 def _rebind(replacements: dict[int, Any]) -> None:

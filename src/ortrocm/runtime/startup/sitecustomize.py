@@ -11,8 +11,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_AS_CUDA = os.environ.get("_ORTROCM_AS_CUDA") == "1"
-
 
 class _Finder:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
@@ -47,7 +45,7 @@ def _patch() -> None:
             raise RuntimeError(message) from error
         warnings.warn(message, RuntimeWarning, stacklevel=1)
     else:
-        patch(as_cuda=_AS_CUDA)
+        patch()
 
 
 def _run_hidden_sitecustomize() -> None:
