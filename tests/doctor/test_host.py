@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from onnx import TensorProto, helper
 
-from ortrocm.doctor import access
+from ortrocm.doctor import access, child, trial
 from ortrocm.doctor.masks import check as check_masks
 from ortrocm.hardware.topology import KFD, read_topology
 from ortrocm.sizes import GIB
@@ -221,3 +221,10 @@ def test_a_model_that_is_mostly_or_hardly_on_the_cpu(tmp_path):
     assert f" on {CPU}, " in nodes
     assert nodes.endswith(f" on {ROCM}")
     assert verdict.startswith("OK")
+
+
+def test_a_log_without_placements_does_not_pass(monkeypatch):
+    monkeypatch.setattr(child, "call", lambda *_, **__: child.Result("another release's words"))
+    nodes, (finding,) = trial.try_model("model.onnx")
+    assert (nodes, finding.severity) == (None, "error")
+    assert "logged no nodes" in finding.cause

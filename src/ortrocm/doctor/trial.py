@@ -62,6 +62,9 @@ def try_model(model: str) -> tuple[dict[str, int] | None, list[Finding]]:
         return None, [Finding("model", ERROR, f"Loading {model} {result.problem}", fix)]
 
     nodes, on_cpu = _read_placement(result.output)
+    if not nodes:
+        cause = f"ONNX Runtime logged no nodes for {model}, so their providers are unknown."
+        return None, [Finding("model", ERROR, cause, lines(_loading_advice(""), again))]
     cpu, total = nodes.get(CPU, 0), sum(nodes.values())
     # A few nodes of shape arithmetic are put on the CPU on purpose. MIGraphX fuses all that it
     # takes into a few nodes, so there the counts cannot be compared.
