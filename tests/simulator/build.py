@@ -15,11 +15,13 @@ SOURCES = Path(__file__).parent / "native"
 CACHE = Path(__file__).parents[2] / "build" / "simulator"
 
 HIP = "libamdhip64.so.7"
+ROCBLAS = "librocblas.so.5"
 # File: the symbols it exports as "return 0", its source, and the stand-ins it links to.
 LIBRARIES = {
     HIP: (r"_*hip[A-Z]", "hip.cpp", ()),
-    "libhipblas.so.3": (r"hipblas|rocblas", "blas.cpp", (HIP,)),
-    "libMIOpen.so.1": (r"miopen", "miopen.cpp", (HIP,)),
+    ROCBLAS: (r"rocblas", "rocblas.cpp", (HIP,)),
+    "libhipblas.so.3": (r"hipblas", "hipblas.cpp", (ROCBLAS,)),
+    "libMIOpen.so.1": (r"miopen", "miopen.cpp", (HIP, ROCBLAS)),
     "libhipfft.so.0": (r"hipfft", None, ()),
     "libroctracer64.so.4": (r"roctracer", None, ()),
     "libmigraphx_gpu.so": (None, "migraphx_gpu.cpp", (HIP,)),

@@ -29,6 +29,7 @@ class Driver(ctypes.Structure):
     _fields_ = (
         *_integers("mem_info_error mem_info_free mem_info_delay_ms failing_allocation"),
         *_integers("failures_in_a_row blas_error stream_error bare_allocations skip_arithmetic"),
+        *_integers("late_streams search_error convolution_workspace handle_workspace"),
         *_integers("starts bytes_to_device bytes_to_host host_spills bad_frees"),
         *_integers("calls_after_fork calls_at_exit"),
         ("calls_by_copy", ctypes.c_int64 * 2),

@@ -1,11 +1,7 @@
 // Any other library that uses HIP through its import table, as PyTorch and MIOpen do.
-#include <cstddef>
+#include "hip_api.h"
 
 extern "C" {
-
-int hipMalloc(void**, size_t);
-int hipFree(void*);
-int hipMemGetInfo(size_t*, size_t*);
 
 void* client_allocate(size_t size) {
   void* pointer = nullptr;

@@ -42,7 +42,6 @@ struct Runtime {
   std::vector<int> nodes;
   Process& process = register_process();
   std::unordered_map<void*, std::pair<int, size_t>> allocations;
-  std::mutex busy[8];
 
   Runtime() {
     ++driver().starts;
@@ -213,14 +212,4 @@ int hipGraphInstantiate(void** graph, void*, void*, char*, size_t) { return toke
 int hipEventCreate(void** event) { return token(event); }
 int hipEventCreateWithFlags(void** event, unsigned) { return token(event); }
 int hipLaunchHostFunc(void*, void (*function)(void*), void* data) { return function(data), 0; }
-
-// For the other stand-ins: occupies the current GPU as one kernel would.
-void simulatorLaunch() {
-  Runtime& hip = runtime();
-  Gpu* gpu = hip.gpu(current_device);
-  ++gpu->gemms;
-  if (!gpu->gemm_us) return;
-  std::lock_guard<std::mutex> lock(hip.busy[current_device]);
-  usleep(gpu->gemm_us);
-}
 }

@@ -9,8 +9,7 @@
 #include <string_view>
 #include <vector>
 
-extern "C" int hipMemcpy(void*, const void*, size_t, int);
-extern "C" void simulatorLaunch();
+#include "launch.h"
 
 namespace {
 
@@ -128,11 +127,12 @@ int migraphx_program_compile(Program* program, void*, void*) {
   program->buffers = buffers;
   return give(&program->compiled, true);
 }
-int migraphx_program_run_async(Argument** out, Program* program, Arguments* arguments, void*,
+int migraphx_program_run_async(Argument** out, Program* program, Arguments* arguments, void* stream,
                                const char*) {
   if (!program->compiled) return kFailed;
-  simulatorLaunch();
+  occupy_gpu();
   Argument& output = arguments->at(kOutput);
+  hipStreamSynchronize(stream);
   hipMemcpy(output.data, arguments->at(program->input).data, program->shape.bytes(), 3);
   return give(out, new Argument(output));
 }

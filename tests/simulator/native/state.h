@@ -35,6 +35,10 @@ struct Driver {
   Number blas_error, stream_error;
   Number bare_allocations;  // hipMalloc is malloc alone, to time what sits above it
   Number skip_arithmetic;
+  Number late_streams;           // queued work is done only when something waits for it
+  Number search_error;           // MIOpen's algorithm searches return this status
+  Number convolution_workspace;  // bytes that MIOpen's faster algorithm wants
+  Number handle_workspace;       // bytes that each hipBLAS and MIOpen handle takes
   // Seen by the driver.
   Number starts, bytes_to_device, bytes_to_host, host_spills, bad_frees;
   Number calls_after_fork, calls_at_exit, calls_by_copy[2];
