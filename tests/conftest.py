@@ -10,9 +10,10 @@ import sys
 
 import pytest
 
-from tests.simulator import launch, parts
+from tests.simulator import launch
 from tests.simulator.build import distribution
 from tests.simulator.driver import Driver
+from tests.simulator.requirements import unavailable
 
 TIMEOUT = 240
 
@@ -55,10 +56,8 @@ def _builds(item, default):
 
 
 def _run_on_host(item):
-    if reason := launch.unavailable():
+    if reason := unavailable():
         pytest.skip(reason)
-    if "rocm" in _builds(item, ()) and distribution() == "rocm" and not parts.rocm_smi("system"):
-        pytest.skip("the ROCm provider needs librocm_smi64 (Debian: librocm-smi-dev)")
     marker = item.get_closest_marker("host")
     options = {"env": {}, **marker.kwargs}
     if prepare := options.pop("prepare", None):

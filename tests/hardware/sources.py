@@ -7,18 +7,9 @@ import pytest
 from tests.simulator import parts
 from tests.simulator.build import stand_ins
 
-needs_rocm_smi = pytest.mark.skipif(
-    not parts.rocm_smi("system"), reason="needs librocm_smi64 (Debian: librocm-smi-dev)"
-)
-
 
 def with_rocm_smi(release):
-    def prepare():
-        if not (library := parts.rocm_smi(release)):
-            pytest.skip(f"needs the {release} rocm_smi; see docs/testing.md")
-        return {"libraries": [] if release == "system" else [library.parent]}
-
-    return prepare
+    return lambda: {"libraries": [parts.rocm_smi(release).parent]}
 
 
 def smi_libraries(*, rocm_smi, amdsmi):

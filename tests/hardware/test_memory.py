@@ -8,7 +8,7 @@ import pytest
 import ortrocm
 from ortrocm.hardware import libraries
 from ortrocm.sizes import GIB, MIB
-from tests.hardware.sources import ONLY_AMDSMI, needs_rocm_smi, smi_libraries, with_rocm_smi
+from tests.hardware.sources import ONLY_AMDSMI, smi_libraries
 from tests.simulator import clients, parts
 from tests.support import card_file, gpus, host, in_forked_child, on, sanitized
 
@@ -18,7 +18,7 @@ def each_source(name, **options):
         "source",
         [
             pytest.param("hip", marks=host(name, **options)),
-            pytest.param("rocm_smi", marks=host(name, prepare=with_rocm_smi("system"), **options)),
+            pytest.param("rocm_smi", marks=host(name, **options)),
             pytest.param("amdsmi", marks=host(name, prepare=ONLY_AMDSMI, **options)),
             pytest.param("sysfs", marks=host(name, **options)),
         ],
@@ -99,7 +99,6 @@ def test_graphics_memory_is_not_free(driver):
     assert info.notes == ("hip says 15 GiB is free, but the kernel leaves only 5 GiB",)
 
 
-@needs_rocm_smi
 @host("four_shuffled")
 @sanitized
 def test_falls_back_on_rocm_smi_and_leaves_the_thread_as_it_was(driver):
@@ -155,7 +154,6 @@ def test_amdsmi_answers_where_rocm_smi_cannot_be_loaded(driver, capfd):
     assert capfd.readouterr().out == ""
 
 
-@needs_rocm_smi
 @host("radeon", prepare=smi_libraries(rocm_smi=True, amdsmi=True))
 @pytest.mark.parametrize(("first", "second"), [("rocm_smi", "amdsmi"), ("amdsmi", "rocm_smi")])
 def test_the_two_smi_libraries_are_never_both_loaded(first, second):
@@ -204,13 +202,12 @@ def test_a_daemon_that_closes_its_descriptors_still_reads_the_gpu(driver, tmp_pa
     assert ortrocm.memory_info(source="sysfs").used == GIB
 
 
-@host("radeon", hip=False)
-@pytest.mark.skipif(not parts.system_library("libamdhip64.so.?"), reason="needs libamdhip64-dev")
-def test_the_real_hip_library_with_no_gpu_is_passed_over():
+@host("radeon", real_hip=True, env={"LD_PRELOAD": ""})
+def test_the_real_hip_library_with_no_kernel_driver_is_passed_over():
     info = ortrocm.memory_info()
     assert info.total == 16 * GIB
     assert info.notes[0].startswith("hip: hipGetDeviceCount failed with hipError")
-    assert libraries.loaded(libraries.HIP)[0].startswith(("/usr/lib", "/lib"))
+    assert Path(libraries.loaded(libraries.HIP)[0]).resolve().is_relative_to(parts.hip())
 
 
 @host("radeon")

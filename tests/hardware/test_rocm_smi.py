@@ -1,6 +1,7 @@
-"""The real rocm_smi, in three releases, under each condition that is known to break it."""
+"""The real rocm_smi, in two releases, under each condition that is known to break it."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import threading
@@ -9,8 +10,10 @@ import time
 import pytest
 
 import ortrocm
+from ortrocm.hardware import libraries
 from ortrocm.sizes import GIB
 from tests.hardware.sources import with_rocm_smi
+from tests.simulator.parts import ROCM_SMI_RELEASES, rocm_smi
 from tests.support import (
     card_file,
     gpus,
@@ -21,14 +24,12 @@ from tests.support import (
     sanitized,
 )
 
-RELEASES = ("system", "5.7.1", "7.0.2")
-
 
 def on_release(name, release, **options):
     return host(name, prepare=with_rocm_smi(release), **options)
 
 
-def each_release(name="radeon", releases=RELEASES, **options):
+def each_release(name="radeon", releases=ROCM_SMI_RELEASES, **options):
     marked = [pytest.param(r, marks=on_release(name, r, **options)) for r in releases]
     return pytest.mark.parametrize("release", marked)
 
@@ -38,6 +39,13 @@ def hip_fails_and_stdout_stays_empty(driver, capfd):
     driver.mem_info_error = 1
     yield
     assert capfd.readouterr().out == ""
+
+
+@each_release()
+def test_each_release_is_the_one_that_is_loaded(release):
+    assert ortrocm.memory_info().source == "rocm_smi"
+    (loaded,) = libraries.loaded(libraries.ROCM_SMI)
+    assert os.path.samefile(loaded, rocm_smi(release))
 
 
 @contextlib.contextmanager
@@ -56,14 +64,8 @@ def lock_held_by_a_stalled_process():
         yield
 
 
-@pytest.mark.parametrize(
-    "release",
-    [
-        # 7.0.2 needs a newer C++ runtime than the one that the sanitizers preload.
-        pytest.param(r, marks=[on_release("four_shuffled", r), *[sanitized] * (r != "7.0.2")])
-        for r in RELEASES
-    ],
-)
+@each_release("four_shuffled")
+@sanitized
 def test_many_queries_on_many_threads_are_right_and_leak_nothing(release):
     def query(thread):
         return {(i.total, i.source) for i in map(ortrocm.memory_info, [thread % 4] * 300)}

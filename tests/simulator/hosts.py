@@ -15,6 +15,7 @@ class Gpu:
     unique_id: int
     name: str = "AMD Radeon RX 6800 XT"
     gfx: int = 100300
+    pci_id: int = 0x73BF  # ROCr takes the architecture from this, where it knows the id
     vram: int = 16 * GIB
     shared_pool: int = 0  # an APU's GTT pool, when the kernel allocates from it
     integrated: bool = False
@@ -60,7 +61,8 @@ class Host:
 
 def instinct(card, **fields):
     fields = {"bus": 0x11 + 0x10 * card, "unique_id": 0x3000_0000_0000_0000 + card, **fields}
-    return Gpu(card=card, name="AMD Instinct MI300X", gfx=90402, vram=192 * GIB, **fields)
+    model = {"name": "AMD Instinct MI300X", "gfx": 90402, "pci_id": 0x74A1, "vram": 192 * GIB}
+    return Gpu(card=card, **model, **fields)
 
 
 def partitioned_mi300(shift):
@@ -75,6 +77,7 @@ APU = Gpu(
     unique_id=0,
     name="AMD Radeon 780M",
     gfx=110003,
+    pci_id=0x15BF,
     vram=512 * MIB,
     shared_pool=8 * GIB,
     integrated=True,
@@ -89,7 +92,7 @@ HOSTS = {
     "igpu_and_radeon": Host((APU, replace(RADEON, card=1))),
     "apu": Host((APU,)),
     "apu_on_old_kernel": Host((replace(APU, shared_pool=0),)),
-    "strix_halo": Host((replace(APU, name="AMD Radeon 8060S", gfx=110501),)),
+    "strix_halo": Host((replace(APU, name="AMD Radeon 8060S", gfx=110501, pci_id=0x1586),)),
     # KFD, card and PCI orders all differ, and each GPU has its own size.
     "four_shuffled": Host(
         (

@@ -1,23 +1,26 @@
 """Runs a command on a simulated host: in a mount namespace, with the host's /sys and /dev."""
 
 import contextlib
-import functools
 import os
-import platform
-import subprocess
+import re
+import shlex
+import sys
 import tempfile
 from pathlib import Path
 
+from . import parts
 from .build import stand_ins
 from .driver import STATE_FILE, initial_state
 from .hosts import HOSTS
+from .kernel.build import kernel_driver, link_libraries
+from .requirements import unavailable
 from .tree import write_tree
 
 # Capabilities are dropped last, so that file permissions count as they do for an ordinary user.
 _ENTER = """
 set -e
-root=$1 shm_options=$2 namespaces=$3; shift 3
-case $namespaces in *n) PATH=$PATH:/usr/sbin:/sbin ip link set lo up;; esac
+root=$1 shm_options=$2 set_up_network=$3; shift 3
+eval "$set_up_network"
 mount --rbind /sys/devices/system "$root/sys/devices/system"
 for node in null zero full random urandom; do
     : > "$root/dev/$node"; mount --bind "/dev/$node" "$root/dev/$node"
@@ -29,46 +32,68 @@ mount --rbind "$root/sys" /sys
 mount --rbind "$root/dev" /dev
 exec setpriv --securebits +noroot --bounding-set -all --inh-caps -all "$@"
 """
-
-
-@functools.cache
-def unavailable():
-    """Why this machine cannot simulate a host, or None."""
-    if platform.machine() != "x86_64":
-        return "the simulator needs x86-64"
-    try:
-        subprocess.run(["unshare", "-Urm", "setpriv", "true"], check=True, capture_output=True)
-    except (OSError, subprocess.CalledProcessError):
-        return "the simulator needs user namespaces, and unshare and setpriv from util-linux"
-    return None
+# `ip link set lo up`, for machines without iproute2: SIOCSIFFLAGS, with IFF_UP.
+_LOOPBACK_UP = """
+import fcntl, socket, struct
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))
+"""
+# The interface of Linux 6.12.
+NEWEST_KFD = "1.17"
 
 
 @contextlib.contextmanager
 def simulated(
-    host, command, *, env=None, libraries=(), hip=True, shm="rw", meminfo=False, offline=False
+    host,
+    command,
+    *,
+    env=None,
+    libraries=(),
+    hip=True,
+    real_hip=False,
+    kfd=None,
+    shm="rw",
+    meminfo=False,
+    offline=False,
 ):
     """Yields the arguments for `subprocess` that run `command` on the named host.
 
-    `libraries` are folders searched before the stand-ins; `hip=False` leaves the stand-ins out.
+    The host has the stand-ins and the real rocm_smi, unless `hip=False` leaves all of ROCm out.
+    `libraries` are folders searched before those.
+    `real_hip=True` gives it AMD's HIP, on a kernel driver with the interface `kfd`, such as "1.8".
     `shm` holds mount options for /dev/shm, and `meminfo=True` makes /proc/meminfo writable.
     `offline=True` gives the host a network of its own, with loopback alone.
     """
+    if reason := unavailable():
+        raise RuntimeError(reason)
+    if kfd and not real_hip:
+        raise ValueError("Only the real HIP runs on a kernel driver, so `kfd` needs `real_hip`.")
     with tempfile.TemporaryDirectory(prefix="host-") as folder:
         root = Path(folder)
         write_tree(HOSTS[host], root)
         (root / STATE_FILE.relative_to("/")).write_bytes(initial_state(HOSTS[host]))
         if meminfo:
             (root / "meminfo").write_text(Path("/proc/meminfo").read_text())
+        rocm = link_libraries(root / "lib") if real_hip else stand_ins()
+        search_path = [*libraries, *([rocm, parts.rocm_smi().parent] if hip else [])]
         environment = {
             **{name: value for name, value in os.environ.items() if not _is_setting(name)},
-            "LD_LIBRARY_PATH": ":".join(map(str, [*libraries, *([stand_ins()] if hip else [])])),
+            "LD_LIBRARY_PATH": ":".join(map(str, search_path)),
+            "ROCM_PARTS": str(parts.FOLDER),
             "SIMULATED_HOST": host,
-            "SIMULATOR_LIBRARIES": str(stand_ins()),
+            "SIMULATOR_LIBRARIES": str(rocm),
+            **(_kernel_driver_variables(kfd or NEWEST_KFD) if real_hip else {}),
             **(env or {}),
         }
         namespaces = "-Urmn" if offline else "-Urm"
-        enter = ["unshare", namespaces, "sh", "-c", _ENTER, "sh", folder, shm, namespaces]
+        network = shlex.join([sys.executable, "-c", _LOOPBACK_UP]) if offline else ""
+        enter = ["unshare", namespaces, "sh", "-c", _ENTER, "sh", folder, shm, network]
         yield {"args": [*enter, *command], "env": environment}
+
+
+def _kernel_driver_variables(version):
+    if not (match := re.fullmatch(r"1\.(\d+)", version)):
+        raise ValueError(f"{version!r} is not a version of the KFD interface, such as 1.8.")
+    return {"LD_PRELOAD": str(kernel_driver()), "SIMULATED_KFD_MINOR": match[1]}
 
 
 def _is_setting(name):

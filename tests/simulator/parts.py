@@ -1,19 +1,77 @@
-"""Finds the real ROCm libraries and headers that tests run against."""
+"""The real ROCm libraries, headers and tools that the tests use, fetched from conda-forge.
 
+Each part is a conda prefix of its own, installed when it is first needed. To fetch ahead of time:
+python -m tests.simulator.parts [NAME...]
+"""
+
+import asyncio
+import fcntl
 import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
-_SYSTEM = ("/usr/lib", "/usr/lib/x86_64-linux-gnu", "/usr/lib64")
-# `nox -s parts` installs these from conda-forge.
-CONDA = Path(os.environ.get("ROCM_PARTS") or Path(__file__).parents[2] / "build" / "parts")
+CHECKOUT = Path(__file__).parents[2]
+FOLDER = Path(os.environ.get("ROCM_PARTS") or CHECKOUT / "build" / "parts").resolve()
+PARTS = {
+    # The kernel driver needs a newer kfd_ioctl.h than Debian 12's. libdrm's headers come with HIP.
+    "hip-6.3.3": ("hip-runtime-amd=6.3.3", "kernel-headers_linux-64=6.12"),
+    "rocm-smi-5.7.1": ("rocm-smi=5.7.1",),
+    "rocm-smi-7.0.2": ("rocm-smi=7.0.2",),
+    "actionlint": ("actionlint",),
+}
+ROCM_SMI_RELEASES = ("5.7.1", "7.0.2")
+SYSTEM_ROCM_SMI = "7.0.2"  # it has the soname that the ROCm provider asks for
 
 
-def system_library(pattern):
-    return next((path for folder in _SYSTEM for path in sorted(Path(folder).glob(pattern))), None)
+def prefix(name):
+    """Where a part is installed."""
+    if not _receipt(name).exists():
+        # rattler leaves threads running, which a process that forks should not have.
+        command = [sys.executable, "-m", __spec__.name, name]
+        environment = {**os.environ, "ROCM_PARTS": str(FOLDER)}
+        subprocess.run(command, cwd=CHECKOUT, env=environment, check=True)
+    return FOLDER / name
 
 
-def rocm_smi(release):
-    """The library of a release: "system", "5.7.1" or "7.0.2"; None if it is not installed."""
-    if release == "system":
-        return system_library("librocm_smi64.so.?")
-    return next((CONDA / f"rocm-smi-{release}" / "lib").glob("librocm_smi64.so.?"), None)
+def hip():
+    """The prefix of HIP and ROCr."""
+    return prefix("hip-6.3.3")
+
+
+def rocm_smi(release="system"):
+    """The library of a release. "system" is the one that every simulated host has."""
+    folder = prefix(f"rocm-smi-{SYSTEM_ROCM_SMI if release == 'system' else release}") / "lib"
+    return next(folder.glob("librocm_smi64.so.?"))
+
+
+def _receipt(name):
+    """Written last, so that an interrupted fetch starts again."""
+    return FOLDER / name / "fetched"
+
+
+async def _install(name):
+    import rattler
+
+    machine = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], PARTS[name], virtual_packages=machine)
+    await rattler.install(records, FOLDER / name, cache_dir=FOLDER / "cache", show_progress=False)
+
+
+def _fetch(name):
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with (FOLDER / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # pytest-xdist's workers all ask at once
+        if not _receipt(name).exists():
+            print(f"Fetching {' and '.join(PARTS[name])} into {FOLDER / name}", file=sys.stderr)
+            shutil.rmtree(FOLDER / name, ignore_errors=True)
+            asyncio.run(_install(name))
+            _receipt(name).touch()
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        _fetch(part)
+    # py-rattler 0.30 sometimes crashes while the interpreter shuts down.
+    os._exit(0)
