@@ -16,14 +16,15 @@ CACHE = Path(__file__).parents[2] / "build" / "simulator"
 
 HIP = "libamdhip64.so.7"
 ROCBLAS = "librocblas.so.5"
-# File: the symbols it exports as "return 0", its source, and the stand-ins it links to.
+HIP_SOURCES = "hip.cpp hip_memory.cpp hip_streams.cpp"
+# File: the symbols it exports as "return 0", its sources, and the stand-ins it links to.
 LIBRARIES = {
-    HIP: (r"_*hip[A-Z]", "hip.cpp", ()),
+    HIP: (r"_*hip[A-Z]", HIP_SOURCES, ()),
     ROCBLAS: (r"rocblas", "rocblas.cpp", (HIP,)),
     "libhipblas.so.3": (r"hipblas", "hipblas.cpp", (ROCBLAS,)),
     "libMIOpen.so.1": (r"miopen", "miopen.cpp", (HIP, ROCBLAS)),
-    "libhipfft.so.0": (r"hipfft", None, ()),
-    "libroctracer64.so.4": (r"roctracer", None, ()),
+    "libhipfft.so.0": (r"hipfft", "", ()),
+    "libroctracer64.so.4": (r"roctracer", "", ()),
     "libmigraphx_gpu.so": (None, "migraphx_gpu.cpp", (HIP,)),
     "libmigraphx_c.so.3": (r"migraphx", "migraphx_c.cpp", (HIP,)),
     "libep_fail.so": (None, "ep_fail.cpp", ()),
@@ -32,7 +33,7 @@ LIBRARIES = {
     "libframework.so": (None, "client.cpp", (HIP,)),
     "amdsmi/libamd_smi.so": (r"amdsmi|goamdsmi", "amd_smi.cpp", ()),
     # What a PyTorch wheel brings: HIP under another soname, and libraries linked to that.
-    "bundled/libamdhip64.so": (r"_*hip[A-Z]", "hip.cpp", ()),
+    "bundled/libamdhip64.so": (r"_*hip[A-Z]", HIP_SOURCES, ()),
     "bundled/libMIOpen.so": (None, "client.cpp", ("bundled/libamdhip64.so",)),
 }
 
@@ -89,7 +90,7 @@ def _wanted_symbols():
     return wanted
 
 
-def _compile(folder, name, wanted, pattern, source, links):
+def _compile(folder, name, wanted, pattern, sources, links):
     output = folder / name
     output.parent.mkdir(exist_ok=True)
     symbols = [symbol for symbol in wanted if pattern and re.match(pattern, symbol)]
@@ -101,7 +102,7 @@ def _compile(folder, name, wanted, pattern, source, links):
         f"-Wl,-soname,{output.name},-rpath,$ORIGIN,--disable-new-dtags,-Bsymbolic-functions"
     ]
     command += [f"-DCOPY={int(name.startswith('bundled'))}"]
-    command += [SOURCES / source] if source else []
+    command += [SOURCES / source for source in sources.split()]
     command += [folder / link for link in links]
     versions = defaultdict(str)
     for symbol in filter(wanted.get, symbols):

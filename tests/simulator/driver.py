@@ -22,7 +22,20 @@ class GpuState(ctypes.Structure):
         *_integers("gpu_id render_minor total integrated"),
         *_integers("other_compute graphics rejected gemm_us"),
         *_integers("held peak allocations selections gemms"),
+        *_integers("hip_own hip_cached allocated_peak frees"),
     )
+
+    @property
+    def allocated(self):
+        """Bytes in the 2 MiB blocks that hold live allocations.
+
+        `held` is all that the kernel handed out: this, the memory of HIP's queues (`hip_own`), and
+        the emptied blocks that HIP keeps (`hip_cached`). Only the stand-in HIP reports those two.
+        """
+        return self.held - self.hip_own - self.hip_cached
+
+    def reset_peaks(self):
+        self.peak, self.allocated_peak = self.held, self.allocated
 
 
 class Driver(ctypes.Structure):
@@ -35,7 +48,7 @@ class Driver(ctypes.Structure):
         ("calls_by_copy", ctypes.c_int64 * 2),
         ("gpu_count", ctypes.c_int64),
         ("gpus", GpuState * 8),
-        ("processes", ctypes.c_int64 * 9 * 128),
+        ("processes", ctypes.c_int64 * 25 * 128),
     )
 
     @classmethod
@@ -51,6 +64,11 @@ class Driver(ctypes.Structure):
     def held(self):
         """Bytes held on each GPU, in KFD order."""
         return [gpu.held for gpu in self.gpus[: self.gpu_count]]
+
+    @property
+    def allocated(self):
+        """The same, without HIP's own memory."""
+        return [gpu.allocated for gpu in self.gpus[: self.gpu_count]]
 
     def occupy(self, node=0, *, compute=0, graphics=0):
         """Let other programs use a GPU. HIP counts `compute`; only the kernel counts `graphics`."""

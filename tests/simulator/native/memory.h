@@ -19,11 +19,13 @@ class HostLock {
   HostLock() : thread_lock_(mutex()) { flock(file(), LOCK_EX); }
   ~HostLock() { flock(file(), LOCK_UN); }
 
- private:
+  // Enough by itself for what only this process can see.
   static std::mutex& mutex() {
     static std::mutex instance;
     return instance;
   }
+
+ private:
   static int file() {
     static int instance = open("/dev/simulator", O_RDONLY | O_CLOEXEC);
     return instance;
@@ -54,11 +56,33 @@ static void add_usage(Process& process, int node, int64_t bytes) {
   write_counter(folder + "/vram_" + std::to_string(gpu.gpu_id), process.held[node], O_CREAT);
 }
 
+// Takes memory for HIP itself.
+inline void add_own(Process& process, int node, int64_t bytes) {
+  process.hip_own[node] += bytes;
+  driver().gpus[node].hip_own += bytes;
+  add_usage(process, node, bytes);
+}
+
+// Marks memory that is already held as being in HIP's cache.
+inline void add_cached(Process& process, int node, int64_t bytes) {
+  process.hip_cached[node] += bytes;
+  driver().gpus[node].hip_cached += bytes;
+}
+
+inline void note_allocated_peak(Gpu& gpu) {
+  int64_t allocated = gpu.held - gpu.hip_own - gpu.hip_cached;
+  gpu.allocated_peak = std::max<int64_t>(gpu.allocated_peak, allocated);
+}
+
 static void release_dead_processes() {
   for (Process& process : driver().processes) {
     if (!process.pid || kill(process.pid, 0) == 0 || errno != ESRCH) continue;
-    for (int node = 0; node < 8; ++node)
-      if (process.held[node]) add_usage(process, node, -process.held[node]);
+    for (int node = 0; node < 8; ++node) {
+      if (!process.held[node]) continue;
+      add_cached(process, node, -process.hip_cached[node]);
+      add_own(process, node, -process.hip_own[node]);
+      add_usage(process, node, -process.held[node]);
+    }
     process.pid = 0;
   }
 }

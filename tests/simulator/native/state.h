@@ -19,10 +19,12 @@ struct Gpu {
   Number gemm_us;   // how long each GEMM keeps the GPU busy
   // Seen by the driver.
   Number held, peak, allocations, selections, gemms;
+  // Known to the stand-in HIP alone. `held` less the first two is what programs have allocated.
+  Number hip_own, hip_cached, allocated_peak, frees;
 };
 
 struct Process {
-  Number pid, held[8];
+  Number pid, held[8], hip_own[8], hip_cached[8];
 };
 
 struct Driver {
