@@ -1,21 +1,24 @@
 """`nox` runs every check that needs no GPU; `nox -l` lists them."""
 
 import functools
-import os
-import platform
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+from tests.simulator import parts
+from tests.simulator.requirements import unavailable
 
 nox.needs_version = ">=2025.2.9"
 nox.options.reuse_venv = "yes"
 
 GROUPS = functools.partial(nox.project.dependency_groups, nox.project.load_toml("pyproject.toml"))
 BUILD = Path("build").resolve()
-PARTS = Path(os.environ.get("ROCM_PARTS") or BUILD / "parts")
+PROVIDERS = ("rocm", "migraphx")
 SANITIZERS = {
     # Python frees little at exit, so the tests count leaks themselves.
     "address,undefined": ("libasan.so", "ASAN_OPTIONS=detect_leaks=0"),
@@ -24,13 +27,12 @@ SANITIZERS = {
 }
 
 _wheel = None
+_explained = False
 
 
 def install(session, extras, *packages):
     """Installs ortrocm from a wheel that is built once, from the sdist, for all sessions."""
     global _wheel
-    if extras.startswith(("rocm", "migraphx")) and platform.machine() != "x86_64":
-        session.skip("ONNX Runtime's AMD builds have wheels for x86-64 only")
     if not _wheel:
         shutil.rmtree(BUILD / "dist", ignore_errors=True)
         session.install("build")
@@ -46,14 +48,33 @@ def install_libraries(session):
     session.install("--no-deps", *GROUPS("libraries-alone"))
 
 
+def part(session, name):
+    """The folder of a part from conda-forge, fetched with the session's py-rattler."""
+    session.run("python", "-m", "tests.simulator.parts", name)
+    return parts.FOLDER / name
+
+
 def pytest(session, *arguments):
     cached = {"PYTHONDONTWRITEBYTECODE": None}
     session.run("python", "-m", "pytest", "-n", "auto", *arguments, *session.posargs, env=cached)
 
 
-def simulate(session, host, *command):
-    # 77: this machine cannot simulate a host, and the simulator has said why.
-    session.run("python", "-m", "tests.simulator", host, *command, success_codes=[0, 77])
+def can_simulate(session):
+    """Whether this machine can simulate a host. If not, the first session to ask says why."""
+    global _explained
+    if not (reason := unavailable()):
+        return True
+    if "--no-skips" in session.posargs:
+        session.error(reason)
+    if not _explained:
+        session.warn(reason)
+        _explained = True
+    return False
+
+
+def require_simulator(session):
+    if not can_simulate(session):
+        session.skip("no simulator")
 
 
 @nox.session
@@ -81,12 +102,13 @@ def cpu(session):
     """The tests that need no AMD provider, on the onnxruntime wheel."""
     install(session, "cpu,amdsmi", *GROUPS("test"))
     install_libraries(session)
-    pytest(session)
+    pytest(session, *(() if can_simulate(session) else ("-m", "not host and not torchserve")))
 
 
 @nox.session
 def rocm(session):
     """The tests of sessions, on the real ROCm provider."""
+    require_simulator(session)
     install(session, "rocm,amdsmi,ray", *GROUPS("test"))
     install_libraries(session)
     pytest(session, "-m", "builds")
@@ -95,6 +117,7 @@ def rocm(session):
 @nox.session
 def migraphx(session):
     """The tests of sessions, on the real MIGraphX provider."""
+    require_simulator(session)
     install(session, "migraphx", *GROUPS("test"))
     pytest(session, "-m", "builds and not torchserve")
 
@@ -102,24 +125,24 @@ def migraphx(session):
 @nox.session
 def sanitizers(session):
     """The C++ under ASan and UBSan, then under TSan."""
+    require_simulator(session)
     install(session, "rocm,amdsmi", *GROUPS("test"))
     # A sanitizer's dlopen forgets the caller's RUNPATH, by which ONNX Runtime finds its providers.
     providers = next(Path(session.virtualenv.location).glob("lib/*/*/onnxruntime/capi"))
     with_providers = ["sh", "-c", 'LD_LIBRARY_PATH=$LD_LIBRARY_PATH:$0 exec "$@"', str(providers)]
+    # Python links no C++ runtime, and a sanitizer must find one when it starts. rocm_smi needs
+    # one as new as its own.
+    cxx_runtime = part(session, f"rocm-smi-{parts.SYSTEM_ROCM_SMI}") / "lib/libstdc++.so.6"
     for sanitizer, (runtime, options) in SANITIZERS.items():
         target = BUILD / "sanitized" / runtime
         flags = f"-fsanitize={sanitizer} -fno-sanitize-recover=all -g1"
         settings = (f"cmake.define.CMAKE_CXX_FLAGS={flags}", "cmake.build-type=Debug")
         settings = [f"--config-settings={setting}" for setting in settings]
         session.install("--no-deps", "--upgrade", "--target", target, *settings, ".")
-        # Python links no C++ runtime, and a sanitizer must find one when it starts.
-        preload = ":".join(
-            subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
-            for name in (runtime, "libstdc++.so")
-        )
+        library = subprocess.check_output(["c++", f"-print-file-name={runtime}"], text=True).strip()
         # GCC's sanitizers crash on kernels that randomise many address bits.
         prefix = [*with_providers, "setarch", "-R", "env", options]
-        prefix += [f"LD_PRELOAD={preload}", f"PYTHONPATH={target}"]
+        prefix += [f"LD_PRELOAD={library}:{cxx_runtime}", f"PYTHONPATH={target}"]
         pytest(session, "-m", "sanitized", f"--prefix={shlex.join(prefix)}")
 
 
@@ -132,26 +155,39 @@ def package(session):
 
 
 @nox.session
-def demo(session):
-    """Shows `ortrocm devices` and `ortrocm bench` on a simulated host."""
-    install(session, "rocm,amdsmi")
-    session.log("These GPUs are simulated, so the timings say nothing about AMD hardware.")
-    simulate(session, "four_shuffled", "env", "HIP_VISIBLE_DEVICES=2,0,3", "ortrocm", "devices")
-    simulate(session, "four_shuffled", "ortrocm", "bench", "--memory-limit", "25%")
+@nox.parametrize("provider", PROVIDERS, ids=PROVIDERS)
+def demo(session, provider):
+    """`ortrocm devices` and `ortrocm bench` on AMD's real HIP, with simulated GPUs."""
+    require_simulator(session)
+    install(session, provider, *GROUPS("test"))
+    sources = {"1.17": "hip"}
+    if provider == "rocm":
+        sources["1.8"] = "rocm_smi"  # this kernel is too old for hipMemGetInfo
+    for kfd, source in sources.items():
+        host = ("tests.simulator", "--real-hip", f"--kfd={kfd}", "two_radeons")
+        session.run("python", "-m", *host, "python", "-m", "tests.demo", source)
 
 
-@nox.session(venv_backend="none")
+@nox.session
 def workflows(session):
     """actionlint on the GitHub workflows."""
-    search_path = f"{PARTS}/actionlint/bin:{os.environ['PATH']}"
-    if not (actionlint := shutil.which("actionlint", path=search_path)):
-        session.skip("needs actionlint, which `nox -s parts` installs")
-    session.run(actionlint)
+    session.install(*GROUPS("simulator"))
+    session.run(part(session, "actionlint") / "bin/actionlint", external=True)
+
+
+@nox.session(default=False)
+@nox.parametrize("provider", PROVIDERS, ids=PROVIDERS)
+def soak(session, provider):
+    """The differential test on new seeds, for as long as asked: `-- --minutes 30`."""
+    require_simulator(session)
+    install(session, provider, *GROUPS("test"))
+    session.run("python", "-m", "tests.differential.soak", *session.posargs)
 
 
 @nox.session(default=False)
 def torchserve(session):
     """examples/torchserve in a real TorchServe. It needs Java 17, and installs PyTorch."""
+    require_simulator(session)
     install(session, "migraphx", *GROUPS("test", "torchserve"))
     pytest(session, "-m", "torchserve")
 
@@ -168,13 +204,6 @@ def hardware(session):
 @nox.session(default=False)
 def benchmarks(session):
     """Measures the figures in docs/performance.md. Name some to run only those."""
+    require_simulator(session)
     install(session, "rocm", *GROUPS("benchmarks"))
     session.run("python", "-m", "benchmarks", *session.posargs)
-
-
-@nox.session(default=False, venv_backend="none")
-def parts(session):
-    """Installs two more releases of rocm_smi, and actionlint, from conda-forge with micromamba."""
-    for package in ("rocm-smi=5.7.1", "rocm-smi=7.0.2", "actionlint"):
-        if not (prefix := PARTS / package.replace("=", "-")).exists():
-            session.run("micromamba", "create", "-qy", "-c", "conda-forge", "-p", prefix, package)

@@ -1,8 +1,9 @@
-"""Runs the suite for real GPUs on the simulator, so that it does not rot."""
+"""Runs the suite for real GPUs on the real HIP and simulated GPUs, so that it does not rot."""
 
 import getpass
 import os
 import platform
+import re
 import sys
 
 from tests.real_gpu.report import anonymous
@@ -21,16 +22,17 @@ def hardware_suite(folder, marks):
 
 
 @amd_builds
-@host("igpu_and_radeon")
+@host("igpu_and_radeon", real_hip=True)
 def test_it_passes(tmp_path):
     status, report = hardware_suite(tmp_path, "not real_kernels")
     assert (status, report.count("- passed: ")) == (0, 5), report
     assert report.startswith("# ortrocm on the simulated host igpu_and_radeon")
-    assert "sysfs: 0 MiB used, then 512 more" in report
+    for source in ("hip", "rocm_smi", "sysfs"):
+        assert re.search(rf"{source}: \d+ MiB used, then 512 more", report), report
 
 
 @builds("rocm")
-@host("radeon")
+@host("radeon", real_hip=True)
 def test_it_notices_that_the_simulator_has_no_kernels(tmp_path):
     status, report = hardware_suite(tmp_path, "real_kernels")
     assert status == 1

@@ -1,12 +1,18 @@
+import ctypes
+import functools
 import json
+import os
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import ortrocm
 from ortrocm.hardware.visibility import Masks, apply_masks
 from tests.properties import seeded
+from tests.simulator import clients
+from tests.support import gpus, in_forked_child, on
 
 TABLE = json.loads((Path(__file__).parents[1] / "data/visibility_cases.json").read_text())
 CASES = [(part["gpus"], case) for part in (TABLE, TABLE["extra_host"]) for case in part["cases"]]
@@ -21,6 +27,36 @@ def test_case(uuids, case):
     assert case.get("init_fails", False) == any("stops ROCm" in r for r in found.hidden.values())
     before = apply_masks(uuids, masks, hip_reads_uuids=False)
     assert before.visible == case.get("visible_before_6_2", case["visible"])
+
+
+def predicted_and_listed(env):
+    """The PCI addresses that ortrocm gives before HIP has started, and then those of HIP."""
+    os.environ.update(env)
+    predicted = [device.pci_address for device in ortrocm.devices()]
+    count, text, listed = ctypes.c_int(), ctypes.create_string_buffer(13), []
+    clients.hip().hipGetDeviceCount(ctypes.byref(count))
+    for ordinal in range(count.value):
+        assert clients.hip().hipDeviceGetPCIBusId(text, len(text), ordinal) == 0
+        listed.append(text.value.decode())
+    return predicted, listed
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        on("four_shuffled", TABLE, real_hip=True),
+        on("four_with_odd_ids", TABLE["extra_host"], real_hip=True),
+    ],
+)
+def test_the_real_hip_agrees_with_every_case_and_with_our_prediction(table, driver):
+    assert [f"GPU-{gpu.uuid.decode()}" for gpu in driver.gpus[:4]] == table["gpus"]
+    clients.hip()  # loaded once; it reads the variables at its first call, in each child
+    found, expected = {}, {}
+    for case in table["cases"]:
+        found[case["why"]] = in_forked_child(functools.partial(predicted_and_listed, case["env"]))
+        addresses = [gpus()[node].hip_address for node in case["visible"]]
+        expected[case["why"]] = (addresses, addresses)
+    assert found == expected
 
 
 any_mask = st.none() | st.text('0123x,-+ "GPUa') | st.text()

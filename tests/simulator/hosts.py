@@ -102,6 +102,13 @@ HOSTS = {
             Gpu(bus=0x43, card=0, unique_id=0x7E57000012345678, vram=24 * GIB),
         )
     ),
+    # One GPU has no unique id, and two share one.
+    "four_with_odd_ids": Host(
+        tuple(
+            Gpu(bus=0x10 + card, card=card, unique_id=unique_id)
+            for card, unique_id in enumerate((0, *[0xA1B2C3D4E5F60718] * 2, 0x7E57000012345678))
+        )
+    ),
     "four_instincts": Host(INSTINCTS[:4]),
     "eight_instincts": Host(INSTINCTS),
     "partitioned_mi300": partitioned_mi300(shift=0),

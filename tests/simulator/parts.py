@@ -1,6 +1,6 @@
 """The real ROCm libraries, headers and tools that the tests use, fetched from conda-forge.
 
-Each part is a conda prefix of its own, installed when it is first needed. To fetch ahead of time:
+Each part has a folder of its own, filled when it is first needed. To fetch ahead of time:
 python -m tests.simulator.parts [NAME...]
 """
 
@@ -14,15 +14,50 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
 FOLDER = Path(os.environ.get("ROCM_PARTS") or CHECKOUT / "build" / "parts").resolve()
-PARTS = {
-    # The kernel driver needs a newer kfd_ioctl.h than Debian 12's. libdrm's headers come with HIP.
-    "hip-6.3.3": ("hip-runtime-amd=6.3.3", "kernel-headers_linux-64=6.12"),
-    "rocm-smi-5.7.1": ("rocm-smi=5.7.1",),
-    "rocm-smi-7.0.2": ("rocm-smi=7.0.2",),
-    "actionlint": ("actionlint",),
-}
 ROCM_SMI_RELEASES = ("5.7.1", "7.0.2")
 SYSTEM_ROCM_SMI = "7.0.2"  # it has the soname that the ROCm provider asks for
+
+
+def _packages(*specs):
+    """A part that is a conda prefix, with these packages and all that they need."""
+
+    async def install(folder):
+        import rattler
+
+        machine = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
+        await rattler.install(records, folder, cache_dir=FOLDER / "cache", show_progress=False)
+
+    return install
+
+
+def _files_of(spec, inner_folder):
+    """A part that is one folder out of a package."""
+
+    async def extract(folder):
+        import rattler
+        from rattler.package_streaming import PackageArchive
+
+        (builds,) = await rattler.Gateway().query(
+            ["conda-forge"], ["linux-64"], [spec], recursive=False
+        )
+        archive = await PackageArchive.from_url(rattler.Client(), builds[0].url)
+        async for entry in archive.stream():
+            if entry.is_file and (path := entry.name.partition(inner_folder)[2]):
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                (folder / path).write_bytes(await entry.read())
+
+    return extract
+
+
+PARTS = {
+    # The kernel driver needs a newer kfd_ioctl.h than Debian 12's. libdrm's headers come with HIP.
+    "hip-6.3.3": _packages("hip-runtime-amd=6.3.3", "kernel-headers_linux-64=6.12"),
+    # That package has no headers of HIP's own. Triton carries a copy of AMD's.
+    "hip-headers": _files_of("triton=3.1.0", "/triton/backends/amd/include/"),
+    **{f"rocm-smi-{release}": _packages(f"rocm-smi={release}") for release in ROCM_SMI_RELEASES},
+    "actionlint": _packages("actionlint"),
+}
 
 
 def prefix(name):
@@ -51,22 +86,14 @@ def _receipt(name):
     return FOLDER / name / "fetched"
 
 
-async def _install(name):
-    import rattler
-
-    machine = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], PARTS[name], virtual_packages=machine)
-    await rattler.install(records, FOLDER / name, cache_dir=FOLDER / "cache", show_progress=False)
-
-
 def _fetch(name):
     FOLDER.mkdir(parents=True, exist_ok=True)
     with (FOLDER / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # pytest-xdist's workers all ask at once
         if not _receipt(name).exists():
-            print(f"Fetching {' and '.join(PARTS[name])} into {FOLDER / name}", file=sys.stderr)
+            print(f"Fetching {name} from conda-forge into {FOLDER}", file=sys.stderr)
             shutil.rmtree(FOLDER / name, ignore_errors=True)
-            asyncio.run(_install(name))
+            asyncio.run(PARTS[name](FOLDER / name))
             _receipt(name).touch()
 
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+X86_64 = platform.machine() == "x86_64"
 # Each kernel setting that can forbid user namespaces: the value that does, and one that does not.
 _SETTINGS = {
     "kernel.apparmor_restrict_unprivileged_userns": ("1", "0"),  # Ubuntu 24.04 and later
@@ -21,7 +22,7 @@ _IN_A_CONTAINER = (
 @functools.cache
 def unavailable():
     """Why this machine cannot simulate a host, or None."""
-    if platform.machine() != "x86_64":
+    if not X86_64:
         return "The simulator needs x86-64."
     if not all(map(shutil.which, ("unshare", "setpriv", "mount"))):
         return "The simulator needs unshare, setpriv and mount. Install util-linux."
