@@ -1,0 +1,1 @@
+"""Drives ortrocm and stock ONNX Runtime with the same random programs, and compares them."""

@@ -1,0 +1,1 @@
+from tests.faults.known_faults import pytest_itemcollected  # noqa: F401

@@ -1,0 +1,112 @@
+"""The models that programs load, and their inputs.
+
+The simulator runs no kernel but GEMMs, convolutions and copies, so the models use nothing else.
+All numbers are small integers, which makes every answer exact on the GPU and the CPU alike.
+"""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from tests.models import model
+
+LOOP_TURNS = 3
+# Each kind of model, and the places by which it rolls its input's last axis.
+SHIFTS = {"matmul": 3, "conv": 0, "conv_transpose": 0, "loop": LOOP_TURNS, "external": 5}
+KINDS = tuple(SHIFTS)
+WIDTH, CHANNELS, COLUMNS = 16, 4, 64
+MOST_BATCH, HEIGHTS, VARIANTS = 64, (1, 16, 96, 128), 8
+
+
+class Input(NamedTuple):
+    """`batch` images of `height` lines. Two variants of one shape hold different numbers."""
+
+    batch: int
+    height: int
+    variant: int = 0
+
+    @property
+    def count(self):
+        return self.batch * CHANNELS * self.height * COLUMNS
+
+    @property
+    def nbytes(self):
+        return 4 * self.count
+
+    def array(self, kind):
+        numbers = _numbers()[self.variant : self.variant + self.count]
+        if kind.startswith("conv"):
+            return numbers.reshape(self.batch, CHANNELS, self.height, COLUMNS)
+        return numbers.reshape(-1, WIDTH)
+
+
+def source(kind, folder):
+    """What InferenceSession takes: bytes, or the path of a model with external weights."""
+    if kind == "external":
+        path = Path(folder, "external.onnx")
+        return path if path.exists() else save_with_external_weights(shifting(5), path)
+    return {
+        "matmul": lambda: shifting(1, 2),
+        "conv": lambda: convolution("Conv"),
+        "conv_transpose": lambda: convolution("ConvTranspose"),
+        "loop": loop,
+    }[kind]()
+
+
+def shift_matrix(name, shift, width=WIDTH):
+    return numpy_helper.from_array(np.roll(np.eye(width, dtype=np.float32), shift, 1), name)
+
+
+def shifting(*shifts, width=WIDTH):
+    """One MatMul for each shift, which rolls every row by that many places."""
+    names = ["x", *(f"t{layer}" for layer in range(1, len(shifts))), "y"]
+    weights = [shift_matrix(f"w{layer}", shift, width) for layer, shift in enumerate(shifts)]
+    nodes = [
+        helper.make_node("MatMul", [names[layer], weight.name], [names[layer + 1]])
+        for layer, weight in enumerate(weights)
+    ]
+    return model(nodes, ["rows", width], weights)
+
+
+def convolution(operator):
+    """A 1x1 Conv or ConvTranspose that returns its input."""
+    identity = np.eye(CHANNELS, dtype=np.float32).reshape(CHANNELS, CHANNELS, 1, 1)
+    node = helper.make_node(operator, ["x", "w"], ["y"])
+    shape = ["batch", CHANNELS, "height", COLUMNS]
+    return model([node], shape, [numpy_helper.from_array(identity, "w")])
+
+
+def loop():
+    """Rolls every row by one place in each turn of a Loop."""
+    value = helper.make_tensor_value_info
+    before, after = (value(name, TensorProto.FLOAT, ["rows", WIDTH]) for name in ("in", "out"))
+    go, go_on = (value(name, TensorProto.BOOL, []) for name in ("go", "go_on"))
+    nodes = [
+        helper.make_node("Identity", ["go"], ["go_on"]),
+        helper.make_node("MatMul", ["in", "w"], ["out"]),
+    ]
+    inputs = [value("turn", TensorProto.INT64, []), go, before]
+    body = helper.make_graph(nodes, "body", inputs, [go_on, after], [shift_matrix("w", 1)])
+    constants = [
+        numpy_helper.from_array(np.array(LOOP_TURNS, np.int64), "turns"),
+        numpy_helper.from_array(np.array(True), "always"),
+    ]
+    node = helper.make_node("Loop", ["turns", "always", "x"], ["y"], body=body)
+    return model([node], ["rows", WIDTH], constants)
+
+
+def save_with_external_weights(serialized, path):
+    """Writes the weights beside the model, in a file whose name ends in `.data`."""
+    external = {"location": f"{path.name}.data", "size_threshold": 0}
+    onnx.save(onnx.load_from_string(serialized), path, save_as_external_data=True, **external)
+    return path
+
+
+@functools.cache
+def _numbers():
+    count = Input(MOST_BATCH, max(HEIGHTS)).count + VARIANTS
+    return np.random.default_rng(0).integers(1, 100, count).astype(np.float32)

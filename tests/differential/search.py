@@ -1,0 +1,62 @@
+"""Runs one seeded search in a process of its own, and reports on it however that process ends."""
+
+import contextlib
+import dataclasses
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from tests.simulator import launch
+
+HOST = "two_radeons"  # ortrocm gets the first GPU, and stock the second
+ROOT = Path(__file__).parents[2]
+NEW_EXAMPLE = "-- a new example"
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    examples: int
+    steps: int
+    failure: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    seed: int
+    examples: int
+    hazards: Sequence[str]
+    shrink: bool = False
+
+    @classmethod
+    def from_json(cls, text):
+        return cls(**json.loads(text))
+
+    @property
+    def replay(self):
+        return (
+            f"python -m tests.differential.soak --seed {self.seed} --examples {self.examples} "
+            f"--hazards {' '.join(self.hazards)}"
+        ).strip()
+
+    def run(self, *, enter_host):
+        with tempfile.NamedTemporaryFile("r") as journal:
+            command = [sys.executable, "-X", "faulthandler", "-m", "tests.differential.worker"]
+            command += [json.dumps(dataclasses.asdict(self)), journal.name]
+            here = contextlib.nullcontext({"args": command})
+            with launch.simulated(HOST, command) if enter_host else here as process:
+                result = subprocess.run(
+                    **process, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+                )
+            examples = journal.read().split(f"{NEW_EXAMPLE}\n")[1:]
+        steps = sum(example.count("\n") for example in examples)
+        if result.returncode == 0:
+            return Report(len(examples), steps, None)
+        failure = (
+            f"{result.stdout}\nExit status {result.returncode}, after {len(examples)} examples. "
+            f"The last one:\n{''.join(examples[-1:])}\n"
+            f"To replay it (--shrink looks for a shorter one):\n{self.replay}"
+        )
+        return Report(len(examples), steps, failure)

@@ -1,0 +1,62 @@
+"""python -m tests.differential.soak --minutes N
+
+Compares ortrocm with stock on new seeds, on a simulated host, until the time is up or they differ.
+"""
+
+import argparse
+import secrets
+import sys
+import time
+
+from tests.differential.machine import HAZARDS
+from tests.differential.search import Search
+from tests.simulator import launch
+from tests.simulator.build import distribution
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description="Compare ortrocm with stock on random programs.")
+    parser.add_argument("--minutes", type=float, default=5, help="start no seed after this long")
+    parser.add_argument("--seed", type=int, help="replay this seed, and no other")
+    parser.add_argument("--examples", type=int, default=50, help="programs for each seed")
+    parser.add_argument(
+        "--hazards", nargs="*", choices=HAZARDS, default=HAZARDS, help="how memory may run short"
+    )
+    parser.add_argument("--shrink", action="store_true", help="shorten a program that fails")
+    parser.add_argument("--keep-going", action="store_true", help="go on after a failure")
+    return parser.parse_args()
+
+
+def new_seeds(minutes):
+    end = time.monotonic() + 60 * minutes
+    yield secrets.randbits(32)
+    while time.monotonic() < end:
+        yield secrets.randbits(32)
+
+
+def main():
+    arguments = parse_arguments()
+    if reason := launch.unavailable():
+        sys.exit(f"Cannot run: {reason}")
+    if distribution() == "cpu":
+        sys.exit("Cannot run: this needs onnxruntime-rocm or onnxruntime-migraphx")
+    reports = []
+    for seed in new_seeds(arguments.minutes) if arguments.seed is None else [arguments.seed]:
+        search = Search(seed, arguments.examples, arguments.hazards, arguments.shrink)
+        print(f"Seed {seed}: {search.replay}", flush=True)
+        reports.append(search.run(enter_host=True))
+        if failure := reports[-1].failure:
+            print(failure, flush=True)
+            if not arguments.keep_going:
+                break
+    failures = sum(bool(report.failure) for report in reports)
+    print(
+        f"{distribution()}: {failures} of {len(reports)} seeds failed, "
+        f"in {sum(report.examples for report in reports)} examples "
+        f"and {sum(report.steps for report in reports)} steps."
+    )
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

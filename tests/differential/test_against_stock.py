@@ -1,0 +1,38 @@
+"""A short search on fixed seeds. `soak.py` runs long ones."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from tests.differential import models
+from tests.differential.machine import HAZARDS
+from tests.differential.program import Answer, Program
+from tests.differential.search import HOST, Search
+from tests.support import amd_builds, host
+
+pytestmark = [amd_builds, host(HOST)]
+
+
+@pytest.mark.parametrize(
+    ("seed", "hazards"),
+    [
+        pytest.param(1, (), id="with-room"),
+        *(pytest.param(seed, (name,), id=name) for seed, name in enumerate(HAZARDS, 2)),
+        pytest.param(5, HAZARDS, id="all"),
+    ],
+)
+def test_random_programs_behave_as_on_stock(seed, hazards):
+    report = Search(seed, examples=10, hazards=hazards).run(enter_host=False)
+    if report.failure:
+        pytest.fail(report.failure, pytrace=False)
+    assert report.steps > 100
+
+
+def test_stock_computes_the_models(driver, tmp_path):
+    """If the simulator skipped a model's work, any two libraries would agree on it."""
+    program, x = Program(onnxruntime.InferenceSession, tmp_path), models.Input(3, 16)
+    for kind, places in models.SHIFTS.items():
+        program.create(kind, kind, {})
+        driver.bytes_to_device = 0
+        assert program.run(kind, x) == Answer.of(np.roll(x.array(kind), places, -1)), kind
+        assert driver.bytes_to_device >= x.nbytes

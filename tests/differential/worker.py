@@ -1,0 +1,66 @@
+"""The process that runs a search. `search.py` starts it, since a fault may hang or end it."""
+
+import logging
+import sys
+import tempfile
+import warnings
+
+import hypothesis
+import onnxruntime
+from hypothesis import HealthCheck, Phase
+from hypothesis.stateful import run_state_machine_as_test
+
+from tests.differential.comparison import Comparison
+from tests.differential.machine import Programs
+from tests.differential.models import Input
+from tests.differential.room import Footprint
+from tests.differential.search import NEW_EXAMPLE, Search
+from tests.differential.stock import stock_program
+from tests.simulator.driver import Driver
+
+STEPS = 30
+
+
+def warm_up(comparison):
+    """HIP takes memory of its own at first use, and cannot start on a GPU that is full."""
+    comparison.add_session("first", Footprint("matmul", handles=0))
+    comparison.both("run", "first", Input(1, 1))
+    comparison.finish()
+
+
+def explore(search, journal, stock, folder):
+    driver = Driver.attach()
+    warm_up(Comparison(driver, stock, folder, lambda step: None))
+
+    @hypothesis.seed(search.seed)
+    def new_example():
+        journal(NEW_EXAMPLE)
+        return Programs(Comparison(driver, stock, folder, journal), search.hazards)
+
+    settings = hypothesis.settings(
+        max_examples=search.examples,
+        stateful_step_count=STEPS,
+        phases=[Phase.generate, Phase.shrink] if search.shrink else [Phase.generate],
+        database=None,
+        deadline=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,  # the journal tells the steps
+    )
+    run_state_machine_as_test(new_example, settings=settings)
+
+
+def main(search, journal_path):
+    warnings.simplefilter("error")
+    logging.getLogger("ortrocm").setLevel(logging.ERROR)
+    onnxruntime.set_default_logger_severity(4)
+    with (
+        open(journal_path, "w", buffering=1) as file,
+        tempfile.TemporaryDirectory() as folder,
+        stock_program(folder) as stock,
+    ):
+        explore(search, lambda step: print(step, file=file), stock, folder)
+
+
+if __name__ == "__main__":
+    main(Search.from_json(sys.argv[1]), sys.argv[2])
