@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SOURCES = Path(__file__).parent / "native"
@@ -25,8 +26,8 @@ LIBRARIES = {
     "libMIOpen.so.1": (r"miopen", "miopen.cpp", (HIP, ROCBLAS)),
     "libhipfft.so.0": (r"hipfft", "", ()),
     "libroctracer64.so.4": (r"roctracer", "", ()),
-    "libmigraphx_gpu.so": (None, "migraphx_gpu.cpp", (HIP,)),
-    "libmigraphx_c.so.3": (r"migraphx", "migraphx_c.cpp", (HIP,)),
+    "libmigraphx_gpu.so": (None, "migraphx_gpu.cpp", (HIP, ROCBLAS)),
+    "libmigraphx_c.so.3": (r"migraphx", "migraphx_c.cpp migraphx_graph.cpp", (HIP,)),
     "libep_fail.so": (None, "ep_fail.cpp", ()),
     "libinterposer.so": (None, "interposer.cpp", ()),
     "libcgroup_denial.so": (None, "cgroup_denial.cpp", ()),
@@ -36,6 +37,8 @@ LIBRARIES = {
     "bundled/libamdhip64.so": (r"_*hip[A-Z]", HIP_SOURCES, ()),
     "bundled/libMIOpen.so": (None, "client.cpp", ("bundled/libamdhip64.so",)),
 }
+# These do arithmetic, which is worth the longer compile.
+VECTORISED = (ROCBLAS, "libMIOpen.so.1", "libmigraphx_c.so.3")
 
 
 def provider_library():
@@ -62,8 +65,7 @@ def stand_ins():
     with (folder / "done").open("a+") as done:
         fcntl.flock(done, fcntl.LOCK_EX)
         if not (folder / "done").read_text():
-            for name, recipe in LIBRARIES.items():
-                _compile(folder, name, wanted, *recipe)
+            _compile_all(folder, wanted)
             (folder / "libamdhip64.so").unlink(missing_ok=True)
             (folder / "libamdhip64.so").symlink_to(HIP)  # ahead of any real one on this machine
             done.write(sys.executable)
@@ -90,6 +92,21 @@ def _wanted_symbols():
     return wanted
 
 
+def _compile_all(folder, wanted):
+    jobs = {}
+
+    def after_its_links(name, pattern, sources, links):
+        for link in links:
+            jobs[link].result()
+        _compile(folder, name, wanted, pattern, sources, links)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for name, recipe in LIBRARIES.items():
+            jobs[name] = pool.submit(after_its_links, name, *recipe)
+    for job in jobs.values():
+        job.result()
+
+
 def _compile(folder, name, wanted, pattern, sources, links):
     output = folder / name
     output.parent.mkdir(exist_ok=True)
@@ -97,7 +114,8 @@ def _compile(folder, name, wanted, pattern, sources, links):
     stubs = output.with_suffix(".stubs.cpp")
     stub = 'extern "C" __attribute__((weak)) int {}() {{ return 0; }}\n'
     stubs.write_text("".join(map(stub.format, symbols)))
-    command = ["c++", "-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-o", output, stubs]
+    command = ["c++", "-std=c++17", "-shared", "-fPIC", "-pthread", "-o", output, stubs]
+    command += ["-O3" if name in VECTORISED else "-O1"]
     command += [
         f"-Wl,-soname,{output.name},-rpath,$ORIGIN,--disable-new-dtags,-Bsymbolic-functions"
     ]

@@ -17,6 +17,20 @@ def current_device():
     return ordinal.value
 
 
+def call(name, *arguments):
+    """Calls a HIP function, which must succeed. An integer is passed as a whole register."""
+    widened = (ctypes.c_size_t(a) if isinstance(a, int) else a for a in arguments)
+    error = getattr(hip(), name)(*widened)
+    assert error == 0, f"{name} returned {error}"
+
+
+def create(name, *arguments):
+    """The pointer or handle that a HIP function gives through its first parameter."""
+    out = ctypes.c_void_p()
+    call(name, ctypes.byref(out), *arguments)
+    return out.value
+
+
 def client(name="libframework.so", mode=ctypes.RTLD_LOCAL):
     """A library that imports hipMalloc, hipFree and hipMemGetInfo."""
     library = ctypes.CDLL(str(stand_ins() / name), mode)

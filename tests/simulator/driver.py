@@ -10,6 +10,8 @@ from pathlib import Path
 from .tree import usage_counter
 
 STATE_FILE = Path("/dev/simulator")
+# What rocBLAS 7.2 takes for each handle, except on gfx94x.
+HANDLE_WORKSPACE = 32 * 2**20
 
 
 def _integers(names):
@@ -43,6 +45,7 @@ class Driver(ctypes.Structure):
         *_integers("mem_info_error mem_info_free mem_info_delay_ms failing_allocation"),
         *_integers("failures_in_a_row blas_error stream_error bare_allocations skip_arithmetic"),
         *_integers("late_streams search_error convolution_workspace handle_workspace"),
+        *_integers("compile_error compiles loads"),
         *_integers("starts bytes_to_device bytes_to_host host_spills bad_frees"),
         *_integers("calls_after_fork calls_at_exit"),
         ("calls_by_copy", ctypes.c_int64 * 2),
@@ -86,6 +89,7 @@ class Driver(ctypes.Structure):
 
 def initial_state(host):
     driver = Driver(gpu_count=len(host.gpus), mem_info_free=-1, failures_in_a_row=1)
+    driver.handle_workspace = HANDLE_WORKSPACE
     for state, gpu in zip(driver.gpus, host.gpus, strict=False):
         state.address = gpu.hip_address.encode()
         state.uuid = f"{gpu.unique_id:016x}".encode() if gpu.unique_id else b"XX"

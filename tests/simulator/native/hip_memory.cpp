@@ -83,8 +83,9 @@ int copy(void* to, const void* from, size_t size, int kind, void* stream, bool a
 
 }  // namespace
 
-// A process's first queue on a GPU takes 2 MiB, and 140 MiB of scratch if more than eight times
-// that is available (GpuAgent::ReserveScratch, ROCr 6.2). Neither is given back.
+// A process's first queue on a GPU takes 140 MiB of scratch, if more than eight times that is
+// available (GpuAgent::ReserveScratch, ROCr 6.2). It also takes some 50 KiB, which leave room for
+// one block fewer and so are charged here as a block. Neither is given back.
 void take_queue_memory(Device& device) {
   constexpr int64_t kScratch = 140 * kMiB;
   Process& process = runtime().process;

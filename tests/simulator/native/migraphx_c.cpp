@@ -1,86 +1,64 @@
-// A stand-in for MIGraphX's C API. Every program copies its first float input to its output.
-// Compiling allocates the size of the model for weights and four times the input for scratch.
-#include <dlfcn.h>
+// A stand-in for MIGraphX's C API. It computes the operators in migraphx_operators.h on the host.
+// A model with any other takes its memory and runs, but says on stderr that its outputs are NaN.
+#include <fstream>
+#include <sstream>
 
-#include <cstring>
-#include <map>
-#include <memory>
-#include <string>
-#include <string_view>
-#include <vector>
-
-#include "launch.h"
+#include "migraphx_program.h"
 
 namespace {
 
-constexpr int kFailed = 4;
-constexpr const char* kOutput = "main:#output_0";
+// Element types in MIGraphX's order since ROCm 7.1, as ONNX numbers them.
+const std::vector<int> kElements = {0, 0, 9, 10, 1, 11, 2, 3, 4, 5, 6, 7, 12, 13};
 
 struct Shape {
-  std::vector<size_t> lengths, strides;
-  size_t bytes() const {
-    size_t size = sizeof(float);
-    for (size_t length : lengths) size *= length;
-    return size;
+  TensorType type;
+  Lengths lengths, strides;
+
+  // A scalar has one element, and a stride of 0.
+  Shape(const TensorType& type) : type(type), lengths(type.lengths) {
+    for (size_t axis = 1; axis <= lengths.size(); ++axis)
+      strides.push_back(element_count(lengths, axis));
+    if (lengths.empty()) lengths = {1}, strides = {0};
   }
 };
 struct Argument {
   Shape shape;
   void* data;
 };
-struct Program {
-  std::string input;
-  Shape shape;
-  size_t model_size = 0;
-  std::vector<std::shared_ptr<void>> buffers;
-  bool compiled = false;
-};
-using InputShapes = std::map<std::string, std::vector<size_t>>;
-using Arguments = std::map<std::string, Argument>;
+using ShapeList = std::vector<Shape>;
+using ArgumentList = std::vector<Argument>;
+using NamedShapes = std::map<std::string, Shape>;
+using NamedArguments = std::map<std::string, Argument>;
 
-// As in MIGraphX, the GPU target is a library of its own, opened when it is first asked for.
-template <class Function>
-Function* gpu_target(const char* name) {
-  static void* library = dlopen("libmigraphx_gpu.so", RTLD_LAZY);
-  return reinterpret_cast<Function*>(dlsym(library, name));
-}
-
-uint64_t varint(std::string_view& data) {
-  uint64_t value = 0;
-  for (int shift = 0;; shift += 7) {
-    unsigned char byte = data.front();
-    data.remove_prefix(1);
-    value |= uint64_t(byte & 127) << shift;
-    if (byte < 128) return value;
+// Every failure has the same status, and its reason goes to stderr alone.
+template <class Action>
+int attempt(Action action) {
+  try {
+    action();
+    return 0;
+  } catch (const std::exception& error) {
+    fprintf(stderr, "MIGraphX Error: %s\n", error.what());
+    return 4;
   }
-}
-
-// The values of one field of a protobuf message, as bytes.
-std::vector<std::string_view> fields(std::string_view message, uint64_t number) {
-  std::vector<std::string_view> found;
-  while (!message.empty()) {
-    uint64_t key = varint(message), type = key & 7;
-    std::string_view start = message;
-    uint64_t size = type == 5 ? 4 : type == 1 ? 8 : varint(message);
-    if (key >> 3 == number) found.push_back(type == 0 ? start : message.substr(0, size));
-    if (type != 0) message.remove_prefix(size);
-  }
-  return found;
-}
-
-std::vector<size_t> declared_lengths(std::string_view input) {
-  std::vector<size_t> lengths;
-  for (auto dimension : fields(fields(fields(fields(input, 2)[0], 1)[0], 2)[0], 1)) {
-    auto value = fields(dimension, 1);
-    lengths.push_back(value.empty() ? 1 : varint(value[0]));
-  }
-  return lengths;
 }
 
 template <class T, class Value>
 int give(T* out, Value value) {
   *out = value;
   return 0;
+}
+
+Program::Buffers checked_buffers(const Program& program, const NamedArguments& arguments) {
+  Program::Buffers buffers;
+  for (const Value* parameter : program.parameters()) {
+    auto given = arguments.find(parameter->name);
+    if (given == arguments.end())
+      throw std::runtime_error("Parameter not found: " + parameter->name);
+    if (!(given->second.shape.type == parameter->type))
+      throw std::runtime_error("Incorrect shape for parameter: " + parameter->name);
+    buffers[parameter->name] = given->second.data;
+  }
+  return buffers;
 }
 
 }  // namespace
@@ -90,83 +68,136 @@ int give(T* out, Value value) {
 
 extern "C" {
 
-DESTROY(onnx_options, InputShapes)
+DESTROY(onnx_options, Source)
 DESTROY(program, Program)
-DESTROY(program_parameter_shapes, Program)
-DESTROY(program_parameters, Arguments)
+DESTROY(program_parameter_shapes, NamedShapes)
+DESTROY(program_parameters, NamedArguments)
 DESTROY(argument, Argument)
-DESTROY(arguments, Argument)
-DESTROY(shapes, Shape)
+DESTROY(arguments, ArgumentList)
+DESTROY(shape, Shape)
+DESTROY(shapes, ShapeList)
 
-int migraphx_target_create(void** out, const char*) {
-  return give(out, gpu_target<void>("gpu_allocate"));
+int migraphx_get_onnx_operators_size(size_t* out) { return give(out, operators::table().size()); }
+int migraphx_get_onnx_operator_name_at_index(const char** out, size_t index) {
+  return attempt([&] {
+    operators::require(index < operators::table().size(), "no operator has this index");
+    *out = std::next(operators::table().begin(), index)->first.c_str();
+  });
 }
+
+// Options of these three kinds change nothing here.
+int migraphx_target_create(const void** out, const char*) { return give(out, &target()); }
 int migraphx_compile_options_create(void** out) { return give(out, out); }
-int migraphx_onnx_options_create(InputShapes** out) { return give(out, new InputShapes); }
-int migraphx_onnx_options_set_input_parameter_shape(InputShapes* options, const char* name,
-                                                    size_t* lengths, size_t rank) {
-  return give(&(*options)[name], std::vector<size_t>(lengths, lengths + rank));
+int migraphx_file_options_create(void** out) { return give(out, out); }
+
+int migraphx_onnx_options_create(Source** out) { return give(out, new Source); }
+int migraphx_onnx_options_set_external_data_path(Source* options, const char* folder) {
+  return give(&options->folder, folder);
+}
+int migraphx_onnx_options_set_input_parameter_shape(Source* options, const char* name,
+                                                    const long* lengths, size_t rank) {
+  return give(&options->input_lengths[name], Lengths(lengths, lengths + rank));
+}
+int migraphx_parse_onnx_buffer(Program** out, const char* data, size_t size, Source* options) {
+  return attempt(
+      [&] { *out = new Program({{data, size}, options->input_lengths, options->folder, {}}); });
 }
 
 int migraphx_program_create(Program** out) { return give(out, new Program); }
-int migraphx_parse_onnx_buffer(Program** out, const char* data, size_t size, InputShapes* options) {
-  auto input = fields(fields({data, size}, 7)[0], 11)[0];
-  std::string name(fields(input, 1)[0]);
-  auto lengths = options->count(name) ? options->at(name) : declared_lengths(input);
-  return give(out, new Program{name, {lengths, std::vector<size_t>(lengths.size(), 1)}, size});
+int migraphx_program_assign_to(Program* program, const Program* other) {
+  return give(program, *other);
 }
+int migraphx_quantize_fp16(Program* program) { return program->quantize(10), 0; }
+int migraphx_quantize_bf16(Program* program) { return program->quantize(7), 0; }
 int migraphx_program_compile(Program* program, void*, void*) {
-  std::vector<std::shared_ptr<void>> buffers;
-  for (size_t size : {program->model_size, 4 * program->shape.bytes()}) {
-    bool on_host = false;
-    void* buffer = gpu_target<void*(size_t, bool*)>("gpu_allocate")(size, &on_host);
-    if (!buffer) return kFailed;
-    auto release = gpu_target<void(void*, bool)>("gpu_release");
-    buffers.emplace_back(buffer, [=](void* pointer) { release(pointer, on_host); });
-  }
-  program->buffers = buffers;
-  return give(&program->compiled, true);
+  return attempt([&] { program->compile(); });
 }
-int migraphx_program_run_async(Argument** out, Program* program, Arguments* arguments, void* stream,
-                               const char*) {
-  if (!program->compiled) return kFailed;
-  occupy_gpu();
-  Argument& output = arguments->at(kOutput);
-  hipStreamSynchronize(stream);
-  hipMemcpy(output.data, arguments->at(program->input).data, program->shape.bytes(), 3);
-  return give(out, new Argument(output));
+int migraphx_program_run_async(ArgumentList** out, Program* program, NamedArguments* arguments,
+                               void* stream, const char*) {
+  return attempt([&] {
+    program->run(checked_buffers(*program, *arguments), stream);
+    *out = new ArgumentList;
+    for (int output : program->graph().outputs)
+      (*out)->push_back(arguments->at(program->graph().values[output].name));
+  });
 }
 
-int migraphx_program_get_parameter_shapes(Program** out, Program* program) {
-  return give(out, new Program{program->input, program->shape});
+int migraphx_save(Program* program, const char* path, void*) {
+  return attempt([&] {
+    std::ofstream file(path, std::ios::binary);
+    if (!(file << program->save() << std::flush))
+      throw std::runtime_error(std::string("Error writing file: ") + path);
+  });
 }
-int migraphx_program_parameter_shapes_size(size_t* out, Program*) { return give(out, 2); }
-int migraphx_program_parameter_shapes_names(const char** out, Program* program) {
-  return give(out, program->input.c_str()), give(out + 1, kOutput);
+int migraphx_load(Program** out, const char* path, void*) {
+  return attempt([&] {
+    std::ostringstream contents;
+    if (!(contents << std::ifstream(path, std::ios::binary).rdbuf()))
+      throw std::runtime_error(std::string("Failure opening file: ") + path);
+    *out = new Program(Program::load({contents.str()}));
+  });
 }
-int migraphx_program_parameter_shapes_get(Shape** out, Program* program, const char*) {
-  return give(out, &program->shape);
+
+int migraphx_program_get_parameter_shapes(NamedShapes** out, Program* program) {
+  *out = new NamedShapes;
+  for (const Value* value : program->parameters()) (*out)->emplace(value->name, value->type);
+  return 0;
 }
-int migraphx_program_get_output_shapes(Shape** out, Program* program) {
-  return give(out, new Shape(program->shape));
+int migraphx_program_parameter_shapes_size(size_t* out, NamedShapes* shapes) {
+  return give(out, shapes->size());
 }
-int migraphx_shapes_size(size_t* out, Shape*) { return give(out, 1); }
-int migraphx_shapes_get(Shape** out, Shape* shapes, size_t) { return give(out, shapes); }
-int migraphx_shape_lengths(size_t** out, size_t* rank, Shape* shape) {
+int migraphx_program_parameter_shapes_names(const char** out, NamedShapes* shapes) {
+  for (auto& [name, shape] : *shapes) *out++ = name.c_str();
+  return 0;
+}
+int migraphx_program_parameter_shapes_get(Shape** out, NamedShapes* shapes, const char* name) {
+  return attempt([&] { *out = &shapes->at(name); });
+}
+int migraphx_program_get_output_shapes(ShapeList** out, Program* program) {
+  return attempt([&] {
+    const Graph& graph = program->graph();
+    *out = new ShapeList;
+    for (int output : graph.outputs) (*out)->push_back(graph.values[output].type);
+  });
+}
+int migraphx_shapes_size(size_t* out, ShapeList* shapes) { return give(out, shapes->size()); }
+int migraphx_shapes_get(Shape** out, ShapeList* shapes, size_t index) {
+  return attempt([&] { *out = &shapes->at(index); });
+}
+
+int migraphx_shape_create(Shape** out, int type, const long* lengths, size_t rank) {
+  return attempt([&] { *out = new Shape({kElements.at(type), Lengths(lengths, lengths + rank)}); });
+}
+int migraphx_shape_create_scalar(Shape** out, int type) {
+  return migraphx_shape_create(out, type, nullptr, 0);
+}
+int migraphx_shape_lengths(long** out, size_t* rank, Shape* shape) {
   return give(out, shape->lengths.data()), give(rank, shape->lengths.size());
 }
-int migraphx_shape_strides(size_t** out, size_t* rank, Shape* shape) {
+int migraphx_shape_strides(long** out, size_t* rank, Shape* shape) {
   return give(out, shape->strides.data()), give(rank, shape->strides.size());
 }
-int migraphx_shape_type(int* out, Shape*) { return give(out, 4); }  // float
+int migraphx_shape_bytes(size_t* out, Shape* shape) {
+  return attempt([&] { *out = shape->type.bytes(); });
+}
+int migraphx_shape_type(int* out, Shape* shape) {
+  auto found = std::find(kElements.begin(), kElements.end(), shape->type.element);
+  return give(out, found - kElements.begin());
+}
 
-int migraphx_program_parameters_create(Arguments** out) { return give(out, new Arguments); }
-int migraphx_program_parameters_add(Arguments* arguments, const char* name, Argument* argument) {
-  return give(&(*arguments)[name], *argument);
+int migraphx_program_parameters_create(NamedArguments** out) {
+  return give(out, new NamedArguments);
+}
+int migraphx_program_parameters_add(NamedArguments* all, const char* name, Argument* argument) {
+  return all->insert_or_assign(name, *argument), 0;
 }
 int migraphx_argument_create(Argument** out, Shape* shape, void* data) {
   return give(out, new Argument{*shape, data});
 }
 int migraphx_argument_shape(Shape** out, Argument* argument) { return give(out, &argument->shape); }
-int migraphx_arguments_size(size_t* out, Argument*) { return give(out, 1); }
+int migraphx_argument_buffer(void** out, Argument* argument) { return give(out, argument->data); }
+int migraphx_arguments_size(size_t* out, ArgumentList* all) { return give(out, all->size()); }
+int migraphx_arguments_get(Argument** out, ArgumentList* all, size_t index) {
+  return attempt([&] { *out = &all->at(index); });
+}
 }

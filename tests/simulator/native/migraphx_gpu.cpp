@@ -1,25 +1,43 @@
-// A stand-in for MIGraphX's GPU target, which allocates for itself.
-#include <cstdio>
+// A stand-in for MIGraphX's GPU target, which allocates for itself (src/targets/gpu/hip.cpp).
+#include "migraphx_gpu.h"
 
-#include "state.h"
+#include <stdexcept>
 
-extern "C" {
+#include "launch.h"
+#include "rocblas.h"
 
-int hipMemGetInfo(size_t*, size_t*);
-int hipMalloc(void**, size_t);
-int hipFree(void*);
-int hipHostMalloc(void**, size_t, unsigned);
-int hipHostFree(void*);
+namespace {
 
-// Gives up if the request is above `free`; takes host memory if it fits and hipMalloc then fails.
-void* gpu_allocate(size_t size, bool* on_host) {
-  size_t free, total;
-  if (hipMemGetInfo(&free, &total) != 0 || size > free) return nullptr;
+// Since ROCm 7.0 it does not ask what is free. When the GPU refuses, it takes pinned host memory
+// and says nothing. Both kinds go back through hipFree.
+std::shared_ptr<void> allocate(size_t size) {
   void* pointer = nullptr;
-  *on_host = hipMalloc(&pointer, size) != 0;
-  if (*on_host) ++driver().host_spills, hipHostMalloc(&pointer, size, 0);
-  return pointer;
+  if (hipMalloc(&pointer, size) != 0) {
+    if (hipHostMalloc(&pointer, size, 0) != 0)
+      throw std::runtime_error("Gpu allocation failed: out of memory");
+    ++driver().host_spills;
+  }
+  return {pointer, [](void* own) { hipFree(own); }};
 }
 
-void gpu_release(void* pointer, bool on_host) { on_host ? hipHostFree(pointer) : hipFree(pointer); }
+std::shared_ptr<void> upload(std::string_view data) {
+  auto buffer = allocate(data.size());
+  if (hipMemcpy(buffer.get(), data.data(), data.size(), kHostToDevice) != 0)
+    throw std::runtime_error("Copy to gpu failed");
+  return buffer;
 }
+
+std::shared_ptr<void> create_blas_handle() {
+  BlasHandle* handle = nullptr;
+  rocblas_create_handle(&handle);
+  return {handle, [](BlasHandle* own) { rocblas_destroy_handle(own); }};
+}
+
+void run(void* stream, Kernel kernels) {
+  occupy_gpu();
+  launch(stream, std::move(kernels));
+}
+
+}  // namespace
+
+extern "C" const GpuTarget gpu_target = {allocate, upload, create_blas_handle, run};

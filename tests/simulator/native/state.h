@@ -40,8 +40,10 @@ struct Driver {
   Number late_streams;           // queued work is done only when something waits for it
   Number search_error;           // MIOpen's algorithm searches return this status
   Number convolution_workspace;  // bytes that MIOpen's faster algorithm wants
-  Number handle_workspace;       // bytes that each hipBLAS and MIOpen handle takes
+  Number handle_workspace;       // bytes that each rocBLAS handle takes: see rocblas.h
+  Number compile_error;          // MIGraphX fails to compile, and gives a reason on stderr
   // Seen by the driver.
+  Number compiles, loads;  // of MIGraphX programs, whether or not they then fit
   Number starts, bytes_to_device, bytes_to_host, host_spills, bad_frees;
   Number calls_after_fork, calls_at_exit, calls_by_copy[2];
   Number gpu_count;
