@@ -145,9 +145,9 @@ def test_a_sessions_count_and_limit_hold_at_the_kernel_driver(source, driver):
     with ortrocm.InferenceSession(chain(256)) as session:
         session.run(None, feed)  # HIP keeps what it takes for its first queue
     assert ortrocm.memory_info().source == source
-    driver.gpu.peak = start = driver.gpu.held
-    # A handle's workspace, and the tails of ROCr's blocks.
-    slack = 8 * MIB
+    driver.gpu.reset_peaks()
+    start = driver.gpu.held
+    slack = 8 * MIB  # the tails of ROCr's blocks, and the emptied ones that it keeps
     with ortrocm.InferenceSession(chain(256), memory_limit="256MiB") as session:
         session.run(None, mebibytes(20))
         assert driver.gpu.held - start == pytest.approx(session.memory_usage().held, abs=slack)

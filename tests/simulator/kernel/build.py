@@ -62,4 +62,8 @@ def _compile(sources, output):
     includes = (linux_headers, parts.hip() / "include", parts.hip() / "include/libdrm")
     command = ["c++", "-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden"]
     command += [f"-isystem{folder}" for folder in includes]
-    subprocess.run([*command, "-o", output, *sources, "-ldl"], check=True)
+    # As one unit, so that the standard headers are parsed once.
+    unit = "".join(f'#include "{source}"\n' for source in sources)
+    subprocess.run(
+        [*command, "-o", output, "-xc++", "-", "-ldl"], input=unit, text=True, check=True
+    )

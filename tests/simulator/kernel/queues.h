@@ -14,7 +14,8 @@ struct Ring {
   char* start;
   uint64_t bytes;
   // Both only ever grow. An AQL queue counts packets, and an SDMA queue bytes.
-  std::atomic<uint64_t>*read, *write;
+  std::atomic<uint64_t>* read;
+  std::atomic<uint64_t>* write;
 };
 
 // These carry out the ring's next packet and move past it. False if it has to wait.
