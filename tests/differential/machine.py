@@ -13,8 +13,9 @@ from tests.differential.room import Footprint, handle_count
 from tests.simulator.hosts import MIB
 from tests.support import AMD, CPU
 
-# The ways in which memory can run short. A search may leave some out.
-HAZARDS = ("limit", "neighbour", "refusal")
+# What makes memory run short: a session's limit, another program, a refusal by the driver, and
+# BLAS handles that take workspaces. A search may leave some out.
+HAZARDS = ("limit", "neighbour", "refusal", "handles")
 MOST_SESSIONS = 3
 
 kinds = st.sampled_from(models.KINDS)
@@ -28,11 +29,34 @@ inputs = st.builds(
     variant=st.integers(0, models.VARIANTS),
 )
 picks = st.integers(0, MOST_SESSIONS - 1)
-when_open = precondition(lambda self: self.open)
+# The number of the allocation that the driver refuses, and how many in a row.
+refusals = st.tuples(st.integers(1, 3) | st.integers(1, 12), st.sampled_from([1, 2, 3, 30]))
+now_and_then = st.sampled_from([False, False, False, True])
 
 
 def pick(names, index):
     return list(names)[index % len(names)]
+
+
+def session_rule(group, **strategies):
+    """A rule for one of the sessions in that attribute. With none there it does nothing.
+
+    Hypothesis needs preconditions to be repeatable, and which steps find room can depend on timing.
+    """
+
+    def decorate(method):
+        def step(self, index, refuse, refusal, **arguments):
+            if group == "open" and not self.open:
+                self.create(*self.last_created)
+            if names := getattr(self, group):
+                if refuse and "refusal" in self.hazards:
+                    self.compare.refuse(*refusal)
+                method(self, pick(names, index), **arguments)
+
+        step.__name__ = method.__name__
+        return rule(index=picks, refuse=now_and_then, refusal=refusals, **strategies)(step)
+
+    return decorate
 
 
 class Programs(RuleBasedStateMachine):
@@ -51,45 +75,40 @@ class Programs(RuleBasedStateMachine):
         kind=kinds, limit=limits, late_streams=st.booleans(), handle=st.sampled_from([0, 32])
     )
     def start(self, kind, limit, late_streams, handle):
-        self.compare.set_up_driver(late_streams=late_streams, handle_workspace=handle * MIB)
+        workspace = handle * MIB if "handles" in self.hazards else 0
+        self.compare.set_up_driver(late_streams=late_streams, handle_workspace=workspace)
         self.create(kind, limit)
 
-    @precondition(lambda self: len(self.open) < MOST_SESSIONS)
     @rule(kind=kinds, limit=limits)
     def create(self, kind, limit):
-        name = next(self.names)
+        if len(self.open) == MOST_SESSIONS:
+            return
+        name, self.last_created = next(self.names), (kind, limit)
         footprint = Footprint(kind, handle_count(kind) * self.compare.driver.handle_workspace)
         if limit and "limit" in self.hazards:
             footprint.limit = limit * MIB + footprint.handles
         if self.compare.add_session(name, footprint):
             self.open.append(name)
 
-    @when_open
-    @rule(index=picks, xs=st.lists(inputs, min_size=1, max_size=4), as_values=st.booleans())
-    def run(self, index, xs, as_values):
-        name = pick(self.open, index)
+    @session_rule("open", xs=st.lists(inputs, min_size=1, max_size=4), as_values=st.booleans())
+    def run(self, name, xs, as_values):
         for x in xs:
             step = "run_with_ort_values" if as_values else "run"
             self.compare.both(step, name, x, size=self.note_input(name, x))
 
-    @precondition(lambda self: self.last_input)
-    @rule(index=picks, with_room=st.booleans())
-    def run_again(self, index, with_room):
-        name = pick(self.last_input, index)
+    @session_rule("last_input", with_room=st.booleans())
+    def run_again(self, name, with_room):
         if with_room:
             self.leave_gpu()
             self.compare.refuse_none()
         self.compare.both("run", name, self.last_input[name], size=self.last_input[name].nbytes)
 
-    @when_open
-    @rule(index=picks, x=inputs, mistake=st.sampled_from(sorted(MISTAKES)))
-    def run_wrongly(self, index, x, mistake):
-        self.compare.both("run_wrongly", pick(self.open, index), x, mistake)
+    @session_rule("open", x=inputs, mistake=st.sampled_from(sorted(MISTAKES)))
+    def run_wrongly(self, name, x, mistake):
+        self.compare.both("run_wrongly", name, x, mistake)
 
-    @when_open
-    @rule(index=picks, xs=st.lists(inputs, min_size=1, max_size=3))
-    def run_async(self, index, xs):
-        name = pick(self.open, index)
+    @session_rule("open", xs=st.lists(inputs, min_size=1, max_size=3))
+    def run_async(self, name, xs):
         jobs = self.note_jobs([(name, x) for x in xs])
         results = self.compare.ours("run_async", name, xs)
         assert isinstance(results, list), f"run_async raised: {results}"
@@ -97,14 +116,14 @@ class Programs(RuleBasedStateMachine):
             if not self.compare.excused(result, name, x.nbytes, jobs):
                 self.compare.same([result], self.compare.stock("run_async", name, [x]))
 
-    @when_open
-    @rule(
+    @session_rule(
+        "open",
         work=st.lists(st.tuples(picks, inputs), min_size=2, max_size=4),
         chore=st.sampled_from([None, "trim", "close"]),
     )
-    def run_in_threads(self, work, chore):
+    def run_in_threads(self, first, work, chore):
         jobs = [(pick(self.open, index), x) for index, x in work]
-        sizes, first = self.note_jobs(jobs), jobs[0][0]
+        sizes = self.note_jobs(jobs)
         results = self.compare.ours("run_in_threads", jobs, chore and (chore, first))
         if chore:
             self.compare.same(results.pop(), None)
@@ -115,10 +134,8 @@ class Programs(RuleBasedStateMachine):
         if chore == "close":
             self.note_closed(first)
 
-    @when_open
-    @rule(index=picks, x=inputs, output_on_gpu=st.booleans(), run=st.booleans())
-    def bind(self, index, x, output_on_gpu, run):
-        name = pick(self.open, index)
+    @session_rule("open", x=inputs, output_on_gpu=st.booleans(), run=st.booleans())
+    def bind(self, name, x, output_on_gpu, run):
         footprint = self.compare.footprints[name]
         footprint.bound = max(footprint.bound, self.note_input(name, x))
         self.bound.pop(name, None)
@@ -127,66 +144,55 @@ class Programs(RuleBasedStateMachine):
         if self.compare.both("bind", name, x, device, size=x.nbytes):
             self.bound[name] = x.nbytes
             if run:
-                self.run_bound(list(self.bound).index(name))
+                self.compare_bound_run(name)
 
-    @precondition(lambda self: self.bound)
-    @rule(index=picks)
-    def run_bound(self, index):
-        name = pick(self.bound, index)
+    @session_rule("bound")
+    def run_bound(self, name):
+        self.compare_bound_run(name)
+
+    def compare_bound_run(self, name):
         self.answered.pop(name, None)
         if answers := self.compare.both("run_bound", name, size=self.bound[name]):
             (self.answered[name],) = answers
 
-    @precondition(lambda self: self.answered)
-    @rule(index=picks)
-    def keep_output(self, index):
-        name = pick(self.answered, index)
+    @session_rule("answered")
+    def keep_output(self, name):
         self.compare.same(self.compare.ours("keep_output", name), None)
         footprint = self.compare.footprints[name]
         footprint.kept = 2 * footprint.bound  # the value keeps its binding, and so the input
         self.kept[name] = self.answered[name]
         self.forget_binding(name)
 
-    @precondition(lambda self: self.kept)
-    @rule(index=picks, drop=st.booleans())
-    def read_kept(self, index, drop):
-        name = pick(self.kept, index)
+    @session_rule("kept", drop=st.booleans())
+    def read_kept(self, name, drop):
         self.compare.same(self.compare.ours("read_kept", name), self.kept[name])
         if drop:
             self.compare.same(self.compare.ours("drop_value", name), None)
             self.compare.footprints[name].kept = 0
             del self.kept[name]
 
-    @when_open
-    @rule(index=picks, providers=st.sampled_from([[AMD, CPU], [AMD], [CPU]]))
-    def set_providers(self, index, providers):
-        name = pick(self.open, index)
+    @session_rule("open", providers=st.sampled_from([[AMD, CPU], [AMD], [CPU]]))
+    def set_providers(self, name, providers):
         self.forget_binding(name)  # stock's would point at the native session that is replaced
         if self.compare.both("set_providers", name, providers):
             self.on_cpu = self.on_cpu | {name} if providers == [CPU] else self.on_cpu - {name}
 
-    @when_open
-    @rule(index=picks)
-    def trim(self, index):
-        self.compare.same(self.compare.ours("trim", pick(self.open, index)), None)
+    @session_rule("open")
+    def trim(self, name):
+        self.compare.same(self.compare.ours("trim", name), None)
 
-    @when_open
-    @rule(index=picks)
-    def close(self, index):
-        name = pick(self.open, index)
+    @session_rule("open")
+    def close(self, name):
         self.compare.same(self.compare.ours("close", name), None)
         self.note_closed(name)
 
-    @precondition(lambda self: self.closed)
-    @rule(index=picks, x=inputs, step=st.sampled_from(["run", "run_with_ort_values"]))
-    def run_closed(self, index, x, step):
-        result = self.compare.ours(step, pick(self.closed, index), x)
+    @session_rule("closed", x=inputs, step=st.sampled_from(["run", "run_with_ort_values"]))
+    def run_closed(self, name, x, step):
+        result = self.compare.ours(step, name, x)
         assert is_closed(result), f"a closed session gave {result}"
 
-    @when_open
-    @rule(index=picks, session_too=st.booleans())
-    def drop_reference(self, index, session_too):
-        name = pick(self.open, index)
+    @session_rule("open", session_too=st.booleans())
+    def drop_reference(self, name, session_too):
         if session_too:
             self.compare.both("drop_session", name)
             self.open.remove(name)
@@ -198,15 +204,10 @@ class Programs(RuleBasedStateMachine):
     def fill_gpu(self, mebibytes):
         self.compare.leave_room(mebibytes * MIB)
 
-    @precondition(lambda self: self.compare.driver.gpu.other_compute)
+    @precondition(lambda self: "neighbour" in self.hazards)
     @rule()
     def leave_gpu(self):
         self.compare.leave_room(self.compare.driver.gpu.total)
-
-    @precondition(lambda self: "refusal" in self.hazards)
-    @rule(number=st.integers(1, 3) | st.integers(1, 12), in_a_row=st.sampled_from([1, 2, 3, 30]))
-    def refuse_allocation(self, number, in_a_row):
-        self.compare.refuse(number, in_a_row)
 
     @invariant()
     def limits_hold(self):

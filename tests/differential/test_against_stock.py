@@ -16,8 +16,10 @@ pytestmark = [amd_builds, host(HOST)]
 @pytest.mark.parametrize(
     ("seed", "hazards"),
     [
-        pytest.param(1, (), id="with-room"),
-        *(pytest.param(seed, (name,), id=name) for seed, name in enumerate(HAZARDS, 2)),
+        pytest.param(1, ["handles"], id="with-room"),
+        pytest.param(2, ["limit"], id="limit"),
+        pytest.param(3, ["neighbour"], id="neighbour"),
+        pytest.param(4, ["refusal"], id="refusal"),
         pytest.param(5, HAZARDS, id="all"),
     ],
 )
