@@ -4,7 +4,7 @@ import itertools
 import sys
 
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from tests.differential import models
 from tests.differential.comparison import is_closed
@@ -17,6 +17,7 @@ from tests.support import AMD, CPU
 # BLAS handles that take workspaces. A search may leave some out.
 HAZARDS = ("limit", "neighbour", "refusal", "handles")
 MOST_SESSIONS = 3
+WEIGHTED_STEPS = []
 
 kinds = st.sampled_from(models.KINDS)
 limits = (
@@ -38,25 +39,18 @@ def pick(names, index):
     return list(names)[index % len(names)]
 
 
-def session_rule(group, **strategies):
-    """A rule for one of the sessions in that attribute. With none there it does nothing.
+def step(weight, among=None, **arguments):
+    """Makes a method a step, with strategies for its arguments.
 
-    Hypothesis needs preconditions to be repeatable, and which steps find room can depend on timing.
+    `among` names the attribute from which it is given a session. With none there, it does nothing.
     """
 
-    def decorate(method):
-        def step(self, index, refuse, refusal, **arguments):
-            if group == "open" and not self.open:
-                self.create(*self.last_created)
-            if names := getattr(self, group):
-                if refuse and "refusal" in self.hazards:
-                    self.compare.refuse(*refusal)
-                method(self, pick(names, index), **arguments)
+    def register(method):
+        kind = st.tuples(st.just(method.__name__), st.just(among), st.fixed_dictionaries(arguments))
+        WEIGHTED_STEPS.extend([kind] * weight)
+        return method
 
-        step.__name__ = method.__name__
-        return rule(index=picks, refuse=now_and_then, refusal=refusals, **strategies)(step)
-
-    return decorate
+    return register
 
 
 class Programs(RuleBasedStateMachine):
@@ -79,7 +73,7 @@ class Programs(RuleBasedStateMachine):
         self.compare.set_up_driver(late_streams=late_streams, handle_workspace=workspace)
         self.create(kind, limit)
 
-    @rule(kind=kinds, limit=limits)
+    @step(2, kind=kinds, limit=limits)
     def create(self, kind, limit):
         if len(self.open) == MOST_SESSIONS:
             return
@@ -90,24 +84,24 @@ class Programs(RuleBasedStateMachine):
         if self.compare.add_session(name, footprint):
             self.open.append(name)
 
-    @session_rule("open", xs=st.lists(inputs, min_size=1, max_size=4), as_values=st.booleans())
+    @step(8, "open", xs=st.lists(inputs, min_size=1, max_size=4), as_values=st.booleans())
     def run(self, name, xs, as_values):
         for x in xs:
-            step = "run_with_ort_values" if as_values else "run"
-            self.compare.both(step, name, x, size=self.note_input(name, x))
+            call = "run_with_ort_values" if as_values else "run"
+            self.compare.both(call, name, x, size=self.note_input(name, x))
 
-    @session_rule("last_input", with_room=st.booleans())
+    @step(4, "last_input", with_room=st.booleans())
     def run_again(self, name, with_room):
         if with_room:
             self.leave_gpu()
             self.compare.refuse_none()
         self.compare.both("run", name, self.last_input[name], size=self.last_input[name].nbytes)
 
-    @session_rule("open", x=inputs, mistake=st.sampled_from(sorted(MISTAKES)))
+    @step(1, "open", x=inputs, mistake=st.sampled_from(sorted(MISTAKES)))
     def run_wrongly(self, name, x, mistake):
         self.compare.both("run_wrongly", name, x, mistake)
 
-    @session_rule("open", xs=st.lists(inputs, min_size=1, max_size=3))
+    @step(2, "open", xs=st.lists(inputs, min_size=1, max_size=3))
     def run_async(self, name, xs):
         jobs = self.note_jobs([(name, x) for x in xs])
         results = self.compare.ours("run_async", name, xs)
@@ -116,7 +110,8 @@ class Programs(RuleBasedStateMachine):
             if not self.compare.excused(result, name, x.nbytes, jobs):
                 self.compare.same([result], self.compare.stock("run_async", name, [x]))
 
-    @session_rule(
+    @step(
+        3,
         "open",
         work=st.lists(st.tuples(picks, inputs), min_size=2, max_size=4),
         chore=st.sampled_from([None, "trim", "close"]),
@@ -134,7 +129,7 @@ class Programs(RuleBasedStateMachine):
         if chore == "close":
             self.note_closed(first)
 
-    @session_rule("open", x=inputs, output_on_gpu=st.booleans(), run=st.booleans())
+    @step(4, "open", x=inputs, output_on_gpu=st.booleans(), run=st.booleans())
     def bind(self, name, x, output_on_gpu, run):
         footprint = self.compare.footprints[name]
         footprint.bound = max(footprint.bound, self.note_input(name, x))
@@ -144,18 +139,15 @@ class Programs(RuleBasedStateMachine):
         if self.compare.both("bind", name, x, device, size=x.nbytes):
             self.bound[name] = x.nbytes
             if run:
-                self.compare_bound_run(name)
+                self.run_bound(name)
 
-    @session_rule("bound")
+    @step(3, "bound")
     def run_bound(self, name):
-        self.compare_bound_run(name)
-
-    def compare_bound_run(self, name):
         self.answered.pop(name, None)
         if answers := self.compare.both("run_bound", name, size=self.bound[name]):
             (self.answered[name],) = answers
 
-    @session_rule("answered")
+    @step(2, "answered")
     def keep_output(self, name):
         self.compare.same(self.compare.ours("keep_output", name), None)
         footprint = self.compare.footprints[name]
@@ -163,7 +155,7 @@ class Programs(RuleBasedStateMachine):
         self.kept[name] = self.answered[name]
         self.forget_binding(name)
 
-    @session_rule("kept", drop=st.booleans())
+    @step(2, "kept", drop=st.booleans())
     def read_kept(self, name, drop):
         self.compare.same(self.compare.ours("read_kept", name), self.kept[name])
         if drop:
@@ -171,27 +163,27 @@ class Programs(RuleBasedStateMachine):
             self.compare.footprints[name].kept = 0
             del self.kept[name]
 
-    @session_rule("open", providers=st.sampled_from([[AMD, CPU], [AMD], [CPU]]))
+    @step(1, "open", providers=st.sampled_from([[AMD, CPU], [AMD], [CPU]]))
     def set_providers(self, name, providers):
         self.forget_binding(name)  # stock's would point at the native session that is replaced
         if self.compare.both("set_providers", name, providers):
             self.on_cpu = self.on_cpu | {name} if providers == [CPU] else self.on_cpu - {name}
 
-    @session_rule("open")
+    @step(1, "open")
     def trim(self, name):
         self.compare.same(self.compare.ours("trim", name), None)
 
-    @session_rule("open")
+    @step(1, "open")
     def close(self, name):
         self.compare.same(self.compare.ours("close", name), None)
         self.note_closed(name)
 
-    @session_rule("closed", x=inputs, step=st.sampled_from(["run", "run_with_ort_values"]))
-    def run_closed(self, name, x, step):
-        result = self.compare.ours(step, name, x)
+    @step(1, "closed", x=inputs, call=st.sampled_from(["run", "run_with_ort_values"]))
+    def run_closed(self, name, x, call):
+        result = self.compare.ours(call, name, x)
         assert is_closed(result), f"a closed session gave {result}"
 
-    @session_rule("open", session_too=st.booleans())
+    @step(1, "open", session_too=st.booleans())
     def drop_reference(self, name, session_too):
         if session_too:
             self.compare.both("drop_session", name)
@@ -199,15 +191,35 @@ class Programs(RuleBasedStateMachine):
             self.note_gone(name)
         self.forget_binding(name)
 
-    @precondition(lambda self: "neighbour" in self.hazards)
-    @rule(mebibytes=st.integers(0, 48) | st.integers(0, 500))
+    @step(3, mebibytes=st.integers(0, 48) | st.integers(0, 500))
     def fill_gpu(self, mebibytes):
-        self.compare.leave_room(mebibytes * MIB)
+        if "neighbour" in self.hazards:
+            self.compare.leave_room(mebibytes * MIB)
 
-    @precondition(lambda self: "neighbour" in self.hazards)
-    @rule()
+    @step(1)
     def leave_gpu(self):
-        self.compare.leave_room(self.compare.driver.gpu.total)
+        if "neighbour" in self.hazards:
+            self.compare.leave_room(self.compare.driver.gpu.total)
+
+    # One rule takes every step. Given many, Hypothesis turns a random part of them off in each
+    # program, and few programs then both run a model and leave it short. Nor are there
+    # preconditions: they must be repeatable, and which steps find room can depend on timing.
+    @rule(
+        chosen=st.sampled_from(WEIGHTED_STEPS).flatmap(lambda kind: kind),
+        index=picks,
+        refuse=now_and_then,
+        refusal=refusals,
+    )
+    def take_step(self, chosen, index, refuse, refusal):
+        method, among, arguments = chosen
+        if among == "open" and not self.open:
+            self.create(*self.last_created)
+        if among and not getattr(self, among):
+            return
+        if refuse and "refusal" in self.hazards:
+            self.compare.refuse(*refusal)
+        session = [pick(getattr(self, among), index)] if among else []
+        getattr(self, method)(*session, **arguments)
 
     @invariant()
     def limits_hold(self):

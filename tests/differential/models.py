@@ -13,6 +13,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from tests.models import model
+from tests.support import AMD, MIGRAPHX
 
 LOOP_TURNS = 3
 # Each kind of model, and the places by which it rolls its input's last axis.
@@ -95,8 +96,16 @@ def loop():
         numpy_helper.from_array(np.array(LOOP_TURNS, np.int64), "turns"),
         numpy_helper.from_array(np.array(True), "always"),
     ]
-    node = helper.make_node("Loop", ["turns", "always", "x"], ["y"], body=body)
-    return model([node], ["rows", WIDTH], constants)
+    nodes = [helper.make_node("Loop", ["turns", "always", "x"], ["y"], body=body)]
+    if AMD == MIGRAPHX:
+        # That provider fuses the body, and then cannot compile a Loop around it. After operators
+        # that it lacks, it leaves the Loop to the CPU and still takes the body.
+        nodes[0].input[2] = "start"
+        nodes[:0] = [
+            helper.make_node("SequenceConstruct", ["x"], ["sequence"]),
+            helper.make_node("ConcatFromSequence", ["sequence"], ["start"], axis=0),
+        ]
+    return model(nodes, ["rows", WIDTH], constants)
 
 
 def save_with_external_weights(serialized, path):

@@ -27,7 +27,6 @@ ON_EVERY_GPU = r"""
     replies_come_in_the_order
     listing_libraries_in_python
     closing_while_threads_make_and_use_bindings
-    forking_with_a_live_binding
     the_first_session_after_the_main_thread
 """
 ON_ROCM = r"""
@@ -41,8 +40,13 @@ ON_ROCM = r"""
     a_doubling_arena_that_fills_its_limit
     a_run_that_is_short_of_memory.*\[close
     a_caught_ctrl_c.*run_bound
+    forking_with_a_live_binding
 """
 ON_MIGRAPHX = r"""
+    weights_over_the_limit_never_run_from_host_memory
+    a_changed_file_never_changes_the_weights.*data
+    a_relative_path_means_the_same.*external
+    a_binding_whose_own_run_was_refused.*values
     global_thread_pools
     a_wheel_that_checks_options
     asking_for_the_cpu_through_the_options

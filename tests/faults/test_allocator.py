@@ -91,7 +91,8 @@ def test_the_provider_options_name_no_allocator():
     stock = onnxruntime.InferenceSession(shifting(1), providers=[AMD]).get_provider_options()[AMD]
     ours = ortrocm.InferenceSession(shifting(1)).get_provider_options()[AMD]
     assert ours.keys() == stock.keys()
-    changed = {name for name in ours if ours[name] != stock[name]}
+    # MIGraphX quotes a path when it reports it, and ortrocm takes the quotes off.
+    changed = {name for name in ours if ours[name] != stock[name].strip('"')}
     assert changed <= {"gpu_mem_limit", "migraphx_mem_limit", "arena_extend_strategy"}
 
 

@@ -1,7 +1,6 @@
 """A session lands where stock's would, and keeps its booking."""
 
 import copy
-import warnings
 
 import onnxruntime
 import pytest
@@ -83,7 +82,7 @@ def test_set_providers_with_an_unknown_name_raises(others, driver):
 @builds("migraphx", "cpu")  # the ROCm wheel's options take no providers
 @host("radeon")
 @pytest.mark.parametrize("how", ["policy", "attached"])
-def test_asking_for_the_cpu_through_the_options_is_no_fallback(how, driver):
+def test_asking_for_the_cpu_through_the_options_is_no_fallback(how, driver, recwarn):
     options = onnxruntime.SessionOptions()
     if how == "policy":
         policy = onnxruntime.OrtExecutionProviderDevicePolicy.PREFER_CPU
@@ -91,9 +90,8 @@ def test_asking_for_the_cpu_through_the_options_is_no_fallback(how, driver):
     else:
         cpus = [device for device in onnxruntime.get_ep_devices() if device.ep_name == CPU]
         options.add_provider_for_devices(cpus, {})
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", ortrocm.CpuFallbackWarning)
-        session = ortrocm.InferenceSession(shifting(1), options)
+    session = ortrocm.InferenceSession(shifting(1), options)
+    assert [warning.category for warning in recwarn] == []
     assert_shifted(run(session, SMALL), SMALL, 1)
     assert (session.get_providers(), driver.gpu.gemms) == ([CPU], 0)
 

@@ -13,7 +13,7 @@ from tests.differential.models import WIDTH, save_with_external_weights, shiftin
 from tests.faults.support import assert_shifted, leave_free, numbers, run
 from tests.models import blank_rows, model
 from tests.simulator.hosts import MIB
-from tests.support import amd_builds, builds, host, in_threads
+from tests.support import AMD, amd_builds, builds, host, in_threads
 
 pytestmark = host("radeon")
 
@@ -112,6 +112,18 @@ def test_options_that_are_changed_later_do_not_reach_the_session(change, tmp_pat
     assert not (tmp_path / "optimized.onnx").exists()
 
 
+def on_gpu(x):
+    """MIGraphX's wheel cannot make a GPU value from an array, but a stock session can."""
+    session = onnxruntime.InferenceSession(shifting(0), providers=[AMD])
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", x)
+    binding.bind_output("y", "cuda")
+    session.run_with_iobinding(binding)
+    (value,) = binding.get_outputs()
+    value.session = session  # stock's binding has only a raw pointer to it
+    return value
+
+
 def bind(session, x, how):
     """Returns a binding, and a function that reads its output."""
     binding = session.io_binding()
@@ -121,8 +133,9 @@ def bind(session, x, how):
         binding.bind_output("y", "cpu", 0, y.dtype, y.shape, y.ctypes.data)
         return binding, y.copy
     if how == "values":
-        y = onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros_like(x), "cuda")
-        binding.bind_ortvalue_input("x", onnxruntime.OrtValue.ortvalue_from_numpy(x, "cuda"))
+        y = on_gpu(np.zeros_like(x))
+        binding.values = on_gpu(x), y
+        binding.bind_ortvalue_input("x", binding.values[0])
         binding.bind_ortvalue_output("y", y)
         return binding, y.numpy
     binding.bind_cpu_input("x", x)
