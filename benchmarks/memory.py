@@ -20,8 +20,9 @@ SESSIONS = {
     "stock with kSameAsRequested": (exact_session, {"color": "#c77c1e"}),
     "stock": (measure.stock_session, {"color": "#8c8c8c"}),
     "ortrocm": (ortrocm.InferenceSession, {"color": "#1f6fb2"}),
-    "true need": (measure.uncached_session, {"color": "black", "linestyle": ":"}),
 }
+STYLES = {name: style for name, (_, style) in SESSIONS.items()}
+STYLES["true need"] = {"color": "black", "linestyle": ":"}
 
 
 def draw(series, lengths):
@@ -29,7 +30,7 @@ def draw(series, lengths):
     figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
     for name, peaks in series.items():
         label = f"{name}: {max(peaks) / MIB:,.0f} MiB"
-        axes.plot(lengths, [peak / GIB for peak in peaks], label=label, **SESSIONS[name][1])
+        axes.plot(lengths, [peak / GIB for peak in peaks], label=label, **STYLES[name])
     axes.set_title("all-MiniLM-L6-v2, batch 32: the real ROCm provider on a simulated GPU", size=11)
     axes.set(xlabel="Tokens per text, growing from run to run", ylabel="GPU memory held (GiB)")
     axes.set(xticks=range(0, 513, 64), xlim=(32, 512), ylim=0)
@@ -43,8 +44,9 @@ driver = Driver.attach()
 for job_name in WORKLOADS:
     model, feeds = workload(job_name)
     series = {n: measure.peaks(driver, make, model, feeds) for n, (make, _) in SESSIONS.items()}
+    series["true need"] = measure.true_needs(driver, model, feeds)
     need = max(series["true need"])
-    ratios = (f"{name} {max(series[name]) / need:.2f}x" for name in list(SESSIONS)[:-1])
+    ratios = (f"{name} {max(series[name]) / need:.2f}x" for name in SESSIONS)
     print(f"{job_name}: true need {need / MIB:.0f} MiB; {'; '.join(ratios)}")
     if job_name == DRAWN:
         draw(series, [feed["input_ids"].shape[1] for feed in feeds])

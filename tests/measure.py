@@ -1,9 +1,12 @@
 """Measures a workload's GPU memory, as the stand-in driver sees it."""
 
+import ctypes
+import functools
+
 import onnxruntime
 
 from tests.models import rows
-from tests.simulator.clients import external_allocator
+from tests.simulator.clients import client, external_allocator
 
 ROCM = "ROCMExecutionProvider"
 
@@ -13,28 +16,60 @@ def stock_session(model, **options):
     return onnxruntime.InferenceSession(model, providers=[(ROCM, {"device_id": 0, **options})])
 
 
-def uncached_session(model):
-    """It holds live tensors only, so its peak is the workload's true need."""
-    options = onnxruntime.SessionOptions()
-    options.enable_mem_pattern = False
-    return onnxruntime.InferenceSession(model, options, [(ROCM, external_allocator())])
-
-
 def peaks(driver, make_session, model, feeds):
-    """The most that the GPU held during each run."""
-    driver.skip_arithmetic = 1
-    assert driver.gpu.held == 0
+    """The most that the GPU held during each run, apart from HIP's own memory and workspaces."""
+    driver.skip_arithmetic, driver.handle_workspace = 1, 0
+    assert driver.gpu.allocated == 0
     session = make_session(model)
     found = []
     for feed in feeds:
-        driver.gpu.peak = driver.gpu.held
+        driver.gpu.reset_peaks()
         session.run(None, feed)
-        found.append(driver.gpu.peak)
+        found.append(driver.gpu.allocated_peak)
+    return found
+
+
+@functools.cache  # the provider keeps an external allocator for later sessions, so it must last
+class LiveTensors:
+    """An external allocator with no cache. It counts what is asked for, before any rounding."""
+
+    def __init__(self):
+        self.sizes, self.live, self.peak = {}, 0, 0
+        self.callbacks = (
+            ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(self.allocate),
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.release),
+        )
+        self.library = client()
+
+    def allocate(self, size):
+        pointer = self.library.client_allocate(size)
+        self.sizes[pointer] = size
+        self.live += size
+        self.peak = max(self.peak, self.live)
+        return pointer
+
+    def release(self, pointer):
+        self.live -= self.sizes.pop(pointer, 0)
+        self.library.client_release(pointer)
+
+
+def true_needs(driver, model, feeds):
+    """The peak of live tensor bytes, weights included, during each run."""
+    driver.skip_arithmetic = 1
+    tensors, options = LiveTensors(), onnxruntime.SessionOptions()
+    options.enable_mem_pattern = False
+    providers = [(ROCM, external_allocator(*tensors.callbacks))]
+    session = onnxruntime.InferenceSession(model, options, providers)
+    found = []
+    for feed in feeds:
+        tensors.peak = tensors.live
+        session.run(None, feed)
+        found.append(tensors.peak)
     return found
 
 
 def true_need(driver, model, feeds):
-    return max(peaks(driver, uncached_session, model, feeds))
+    return max(true_needs(driver, model, feeds))
 
 
 def inside(session, function):

@@ -17,7 +17,7 @@ def model(nodes, shape, weights=(), inputs=()):
 
 @functools.cache
 def chain(width=8, layers=1, batch="batch"):
-    """`layers` MatMuls in a row that add up to the identity, which stand-in MIGraphX computes."""
+    """`layers` MatMuls in a row that add up to the identity."""
     names = ["x", *(f"t{layer}" for layer in range(1, layers)), "y"]
     shifts = [*range(1, layers), -sum(range(1, layers))]  # all differ, so none is deduplicated
     weights = [

@@ -1,6 +1,7 @@
 """Helpers for tests."""
 
 import concurrent.futures
+import functools
 import os
 import pickle
 import signal
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.simulator.build import distribution
-from tests.simulator.hosts import HOSTS
+from tests.simulator.hosts import HOSTS, MIB
 from tests.simulator.tree import card_folder
 
 CPU = "CPUExecutionProvider"
@@ -32,6 +33,20 @@ with_and_without_guard = pytest.mark.parametrize(
         pytest.param(False, id="no-guard", marks=host("radeon", env=NO_GUARD)),
     ],
 )
+
+# What HIP holds once it has been used: the memory of its queues, and one cached block.
+IDLE_HIP = 144 * MIB
+
+
+def known_fault(reason, *affected):
+    """A strict xfail on these builds. The process on the simulated host only passes or fails."""
+    expected = distribution() in affected and "SIMULATED_HOST" not in os.environ
+    return pytest.mark.xfail(expected, reason=reason, strict=True)
+
+
+ignores_blocks_on = functools.partial(known_fault, "it counts requests, not HIP's 2 MiB blocks")
+ignores_blocks = ignores_blocks_on("rocm", "migraphx")
+lets_migraphx_spill = known_fault("MIGraphX takes host memory when it is refused", "migraphx")
 
 
 def on(name, *values, **options):

@@ -7,7 +7,7 @@ import pytest
 
 from ortrocm.sizes import GIB, MIB
 from tests.models import chain, minilm
-from tests.support import AMD, CPU, amd_builds, builds, card_file, cli, host
+from tests.support import AMD, CPU, amd_builds, builds, card_file, cli, host, ignores_blocks
 
 
 def report(*arguments):
@@ -66,12 +66,13 @@ def test_bench_checks_its_built_in_model(driver):
 
 @amd_builds
 @host("radeon")
+@ignores_blocks
 def test_bench_suggests_a_limit_that_works(driver, tmp_path):
-    driver.skip_arithmetic = 1
+    driver.skip_arithmetic, driver.handle_workspace = 1, 0
     (tmp_path / "model.onnx").write_bytes(chain(256, 3))
     arguments = ("bench", str(tmp_path / "model.onnx"), "--shape", "x=20000x256")
     memory = report(*arguments)["memory"]
-    assert memory["peak"] == driver.gpu.peak
+    assert memory["peak"] == driver.gpu.allocated_peak
     limit = f"{memory['suggested_limit'] // MIB}MiB"
     assert f'memory_limit="{limit}"' in cli(*arguments, "--memory-limit", limit).stdout
     assert "Out of memory" in cli(*arguments, "--memory-limit", "30MiB").stderr

@@ -11,7 +11,7 @@ import ortrocm
 from ortrocm.metrics import Collector
 from ortrocm.sizes import GIB, MIB
 from tests.models import chain, mebibytes
-from tests.support import amd_builds, card_file, cli, host, python
+from tests.support import amd_builds, card_file, cli, host, ignores_blocks, python
 
 RADEON = "0000:03:00.0"
 
@@ -44,17 +44,19 @@ def test_every_physical_gpu_is_read_at_each_scrape(driver, metric):
 
 @amd_builds
 @host("radeon")
+@ignores_blocks
 def test_sessions_claims_and_mishaps(driver, metric, tmp_path):
+    driver.handle_workspace = 0
     (tmp_path / "chain.onnx").write_bytes(chain(256))
     session = ortrocm.InferenceSession(tmp_path / "chain.onnx", memory_limit="64MiB", reserve=True)
     session.run(None, mebibytes(2))
     labels = {"gpu": RADEON, "session": "1", "model": "chain.onnx"}
-    assert metric("session_memory_held_bytes", **labels) == driver.gpu.held
-    assert metric("session_memory_peak_bytes", **labels) == driver.gpu.peak
+    assert metric("session_memory_held_bytes", **labels) == driver.gpu.allocated
+    assert metric("session_memory_peak_bytes", **labels) == driver.gpu.allocated_peak
     assert metric("session_memory_limit_bytes", **labels) == 64 * MIB
     assert metric("gpu_claims", gpu=RADEON) == 1
     assert metric("gpu_reserved_bytes", gpu=RADEON) == 64 * MIB
-    assert metric("gpu_claims_held_bytes", gpu=RADEON) == driver.gpu.held
+    assert metric("gpu_claims_held_bytes", gpu=RADEON) == driver.gpu.allocated
 
     with pytest.raises(ortrocm.OutOfMemoryError):
         session.run(None, mebibytes(100))

@@ -64,7 +64,7 @@ def test_its_sessions_are_on_the_gpu_under_the_limit(library, program, driver):
     result = cli("run", "--memory-limit", "700MiB", *options)
     assert result.returncode == 0, result.stderr
     assert driver.bytes_to_device > 8 * MIB  # weights
-    assert 20 * MIB < driver.gpu.peak < 700 * MIB
+    assert 20 * MIB < driver.gpu.allocated_peak < 700 * MIB
 
     result = cli("run", "--memory-limit", "4MiB", *options)
     assert "Out of memory on GPU 0" in result.stderr

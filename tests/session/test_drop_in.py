@@ -12,7 +12,7 @@ import pytest
 import ortrocm
 from ortrocm.sizes import GIB
 from tests.models import chain, minilm, rows, tokens
-from tests.support import AMD, CPU, CUDA, amd_builds, builds, host, in_threads
+from tests.support import AMD, CPU, CUDA, IDLE_HIP, amd_builds, builds, host, in_threads
 
 pytestmark = host("radeon")
 
@@ -42,7 +42,7 @@ def test_one_changed_line_runs_a_model_on_the_gpu(driver, tmp_path):
 @builds("rocm")
 def test_minilm_runs_on_the_gpu_when_hip_mem_get_info_fails(driver):
     driver.mem_info_error = driver.skip_arithmetic = 1
-    driver.occupy(compute=6 * GIB)
+    driver.occupy(compute=6 * GIB - IDLE_HIP)
     session = ortrocm.InferenceSession(minilm())
     assert session.run(None, tokens(2, 16))[0].shape == (2, 16, 384)
     assert session.plan.memory.source == "rocm_smi"

@@ -18,19 +18,21 @@ from tests.simulator.build import stand_ins
 from tests.support import (
     AMD,
     NO_GUARD,
-    ROCM,
     amd_builds,
     builds,
     host,
+    ignores_blocks,
+    ignores_blocks_on,
     in_forked_child,
     in_threads,
+    lets_migraphx_spill,
     sanitized,
 )
 
 
 @pytest.fixture(autouse=True)
-def no_arithmetic(driver):
-    driver.skip_arithmetic = 1
+def tensors_alone(driver):
+    driver.skip_arithmetic, driver.handle_workspace = 1, 0
 
 
 @amd_builds
@@ -66,14 +68,15 @@ def test_switched_off_it_is_not_loaded_and_rocm_still_runs(driver):
 @amd_builds
 @host("radeon")
 @sanitized
+@ignores_blocks
 def test_the_limit_covers_memory_outside_the_arena_and_shows_as_free(driver):
     miopen = clients.client("libMIOpen.so.1")
     session = ortrocm.InferenceSession(chain(256), memory_limit="100MiB")
     session.run(None, rows(1, 256))
-    assert inside(session, miopen.client_free_memory) == 100 * MIB - driver.gpu.held
+    assert inside(session, miopen.client_free_memory) == 100 * MIB - session.memory_usage().held
     assert inside(session, lambda: miopen.client_allocate(100 * MIB)) is None
     workspace = inside(session, lambda: miopen.client_allocate(90 * MIB))
-    assert session.memory_usage().held == driver.gpu.held > 90 * MIB
+    assert session.memory_usage().held == driver.gpu.allocated > 90 * MIB
     with pytest.raises(ortrocm.OutOfMemoryError):
         session.run(None, mebibytes(8))
     miopen.client_release(workspace)
@@ -83,20 +86,22 @@ def test_the_limit_covers_memory_outside_the_arena_and_shows_as_free(driver):
 
 @builds("migraphx")
 @host("radeon")
+@lets_migraphx_spill
 def test_a_shape_that_failed_to_compile_works_once_there_is_room(driver):
-    session = ortrocm.InferenceSession(chain(256))
+    session = ortrocm.InferenceSession(chain(256, 3))
     session.run(None, mebibytes(1))
-    driver.occupy(compute=16 * GIB - 100 * MIB)
+    driver.occupy(compute=16 * GIB - driver.gpu.held - 70 * MIB)
     with pytest.raises(ortrocm.OutOfMemoryError, match="Failed to call function"):
         session.run(None, mebibytes(30))
     driver.occupy(compute=0)
     session.run(None, mebibytes(30))
-    assert session.memory_usage().held == driver.gpu.held
+    assert session.memory_usage().held == driver.gpu.allocated
 
 
 @amd_builds
 @host("radeon")
 @sanitized
+@ignores_blocks
 def test_other_allocations_are_never_refused_counted_or_capped(driver):
     ortrocm.set_process_limit("50MiB")
     framework, miopen = clients.client(), clients.client("libMIOpen.so.1")
@@ -109,7 +114,7 @@ def test_other_allocations_are_never_refused_counted_or_capped(driver):
     assert inside(session, framework.client_free_memory) == miopen.client_free_memory() > 12 * GIB
     assert inside(session, lambda: miopen.client_release(earlier)) == 0
     assert session.memory_usage() == usage
-    assert driver.gpu.held == usage.held + 2 * GIB
+    assert driver.gpu.allocated == usage.held + 2 * GIB
 
 
 @amd_builds
@@ -142,7 +147,7 @@ def test_with_two_copies_of_hip_no_call_goes_to_the_other(order, scope, driver):
     assert copies_called(use_session) == [providers_copy]
     assert copies_called(lambda: bundled.client_release(bundled.client_allocate(GIB))) == [1]
     assert copies_called(bundled.client_free_memory) == [1]
-    assert (driver.gpu.held, driver.bad_frees) == (0, 0)
+    assert (driver.gpu.allocated, driver.bad_frees) == (0, 0)
 
 
 @builds("migraphx")
@@ -154,14 +159,15 @@ def test_a_probe_before_any_session_loads_the_copy_that_the_provider_would():
 
 @amd_builds
 @host("radeon")
+@ignores_blocks_on("migraphx")
 def test_it_takes_effect_after_a_stock_session_and_leaves_that_one_alone(driver):
     stock = onnxruntime.InferenceSession(chain(256), providers=[AMD])
     stock.run(None, mebibytes(1))
     session = ortrocm.InferenceSession(chain(256), memory_limit="100MiB")
-    before = driver.gpu.held - session.memory_usage().held
+    before = driver.gpu.allocated - session.memory_usage().held
     session.run(None, mebibytes(4))
     assert session.plan.enforced
-    assert session.memory_usage().held == driver.gpu.held - before > 8 * MIB
+    assert session.memory_usage().held == driver.gpu.allocated - before > 8 * MIB
     with pytest.raises(ortrocm.OutOfMemoryError):
         session.run(None, mebibytes(200))
     stock.run(None, mebibytes(200))
@@ -182,13 +188,14 @@ def test_where_it_cannot_take_effect_the_plan_says_so():
 @amd_builds
 @host("two_radeons")
 @sanitized
+@ignores_blocks
 def test_each_session_has_its_own_account_while_others_run(driver):
     limits = [40 * MIB, 400 * MIB]
     sessions = [
         ortrocm.InferenceSession(chain(256), device=n, memory_limit=limits[n]) for n in (0, 1)
     ]
     for gpu in driver.gpus:
-        gpu.peak = gpu.held
+        gpu.reset_peaks()
 
     def work(thread):
         for size in range(1, 30):
@@ -198,18 +205,21 @@ def test_each_session_has_its_own_account_while_others_run(driver):
     in_threads(work, 6)
     for session, gpu, limit in zip(sessions, driver.gpus, limits, strict=False):
         usage = session.memory_usage()
-        assert usage.held == gpu.held
-        assert 20 * MIB < usage.peak <= gpu.peak <= limit
+        assert usage.held == gpu.allocated
+        assert 20 * MIB < usage.peak <= gpu.allocated_peak <= limit
 
 
 @amd_builds
 @host("radeon")
+@ignores_blocks
 def test_memory_usage_equals_what_the_driver_saw(driver):
     session = ortrocm.InferenceSession(chain(256, 3))
     for size in (4, 32, 8):
         session.run(None, mebibytes(size))
         session.trim()
-        assert session.memory_usage() == ortrocm.MemoryUsage(driver.gpu.held, driver.gpu.peak)
+        assert session.memory_usage() == ortrocm.MemoryUsage(
+            driver.gpu.allocated, driver.gpu.allocated_peak
+        )
 
 
 @builds("rocm")
@@ -217,7 +227,7 @@ def test_memory_usage_equals_what_the_driver_saw(driver):
 @pytest.mark.parametrize("method", ["run", "run_with_iobinding"])
 def test_four_models_share_one_budget(method, driver):
     sessions = [ortrocm.InferenceSession(chain(2048, 10)) for _ in range(4)]
-    assert driver.gpu.held == 4 * 160 * MIB
+    assert driver.gpu.allocated == 4 * 160 * MIB
     feed = blank_rows(20_000, 2048)
     for session in sessions * 3:
         if method == "run":
@@ -228,7 +238,7 @@ def test_four_models_share_one_budget(method, driver):
             binding.bind_output("y")
             session.run_with_iobinding(binding)
             del binding
-    assert 1108 * MIB <= driver.gpu.peak <= 1400 * MIB
+    assert 1108 * MIB <= driver.gpu.allocated_peak <= 1400 * MIB
 
 
 @amd_builds
@@ -237,8 +247,8 @@ def test_the_process_limit_is_per_gpu_and_applies_to_open_sessions(driver):
     sessions = [ortrocm.InferenceSession(chain(256), device=n) for n in (0, 1)]
     ortrocm.set_process_limit("1%")
     for session in sessions:
-        session.run(None, mebibytes(50 if AMD == ROCM else 16))
-    assert sum(driver.held) > 164 * MIB
+        session.run(None, mebibytes(50))
+    assert sum(driver.allocated) > 164 * MIB
     with pytest.raises(ortrocm.OutOfMemoryError, match=r"process limit: 163\.84 MiB"):
         sessions[0].run(None, mebibytes(100))
     ortrocm.set_process_limit("none")
@@ -269,7 +279,11 @@ def test_a_fault_at_each_of_the_first_fifty_allocations(in_a_row, driver):
         except ortrocm.OutOfMemoryError:
             errors += 1
         assert driver.failing_allocation == (in_a_row > 1), "the fault was never reached"
-        assert (driver.gpu.held, driver.bad_frees, clients.hip().hipPeekAtLastError()) == (0, 0, 0)
+        assert (driver.gpu.allocated, driver.bad_frees, clients.hip().hipPeekAtLastError()) == (
+            0,
+            0,
+            0,
+        )
     # One failure is recovered from. MIGraphX itself carries on in host memory.
     assert errors == 0 if in_a_row == 1 else errors == 50 or (errors and driver.host_spills)
 

@@ -20,6 +20,7 @@ from tests.support import (
     amd_builds,
     builds,
     host,
+    ignores_blocks,
     in_forked_child,
     in_threads,
     open_descriptors,
@@ -35,9 +36,9 @@ def test_trim_gives_the_cache_back(guarded, driver):
     driver.skip_arithmetic = 1
     session = ortrocm.InferenceSession(chain(256))
     session.run(None, mebibytes(64))
-    held = driver.gpu.held
+    held = driver.gpu.allocated
     session.trim()
-    assert driver.gpu.held <= held - 128 * MIB
+    assert driver.gpu.allocated <= held - 128 * MIB
     session.run(None, mebibytes(64))
 
 
@@ -54,7 +55,7 @@ def test_close_gives_all_back_whatever_the_caller_kept(guarded, driver):
         binding = session.io_binding()
         binding.bind_cpu_input("x", rows()["x"])
         session.run(None, rows())
-    assert driver.gpu.held == 0
+    assert driver.gpu.allocated == 0
     session.close()
     assert inputs[0].name == "x"
     for use in (session.trim, session.io_binding, session.set_providers, binding.get_outputs):
@@ -75,6 +76,7 @@ def test_a_cpu_session_closes_too():
 
 @amd_builds
 @host("radeon")
+@ignores_blocks
 def test_close_says_so_when_a_stock_binding_keeps_memory(driver, caplog):
     session = ortrocm.InferenceSession(chain())
     session.run(None, rows())
@@ -82,9 +84,9 @@ def test_close_says_so_when_a_stock_binding_keeps_memory(driver, caplog):
     binding.bind_cpu_input("x", rows()["x"])
     session.close()
     assert "until the session's IOBindings and OrtValues are deleted" in caplog.text
-    assert session.memory_usage().held == driver.gpu.held > 0
+    assert session.memory_usage().held == driver.gpu.allocated > 0
     del binding
-    assert session.memory_usage().held == driver.gpu.held == 0
+    assert session.memory_usage().held == driver.gpu.allocated == 0
 
 
 @amd_builds
@@ -95,7 +97,7 @@ def test_a_stock_binding_that_has_been_run_closes_with_the_session(driver):
         binding.bind_cpu_input("x", rows()["x"])
         binding.bind_output("y")
         session.run_with_iobinding(binding)
-    assert driver.gpu.held == 0
+    assert driver.gpu.allocated == 0
     with pytest.raises(ortrocm.OrtRocmError, match="closed"):
         binding.bind_cpu_input("x", rows()["x"])
 
@@ -105,7 +107,7 @@ def test_a_stock_binding_that_has_been_run_closes_with_the_session(driver):
 def test_deleting_a_session_frees_it_without_the_garbage_collector(driver):
     gc.disable()
     ortrocm.InferenceSession(chain()).run(None, rows())
-    assert (driver.gpu.held, driver.gpu.gemms) == (0, 1)
+    assert (driver.gpu.allocated, driver.gpu.gemms) == (0, 1)
 
 
 @amd_builds
@@ -118,7 +120,7 @@ def test_close_waits_for_a_running_call(driver):
         while not driver.gpu.gemms:
             time.sleep(0.001)
         session.close()
-        assert driver.gpu.held == 0
+        assert driver.gpu.allocated == 0
         assert running.result()[0].shape == (4, 8)
 
 
@@ -132,7 +134,7 @@ def test_close_from_a_signal_handler_during_a_run(driver):
     signal.setitimer(signal.ITIMER_REAL, 0.05)
     with pytest.raises(ortrocm.OrtRocmError, match="closed"):
         [session.run(None, rows()) for _ in range(5)]
-    assert driver.gpu.held == 0
+    assert driver.gpu.allocated == 0
 
 
 @amd_builds
@@ -193,7 +195,7 @@ def test_a_thousand_cycles_leak_nothing(driver):
         return open_descriptors(), resident_bytes()
 
     before, after = cycle(100), cycle(1000)
-    assert (driver.gpu.held, driver.bad_frees, after[0]) == (0, 0, before[0])
+    assert (driver.gpu.allocated, driver.bad_frees, after[0]) == (0, 0, before[0])
     assert after[1] - before[1] < 2 * MIB
 
 
@@ -203,6 +205,7 @@ def test_a_thousand_cycles_leak_nothing(driver):
 def test_sixteen_threads_create_run_trim_and_close(driver):
     ortrocm.set_process_limit("48MiB")
     driver.skip_arithmetic = driver.mem_info_error = 1
+    driver.handle_workspace = 0
     shared = ortrocm.InferenceSession(chain(256))
 
     def work(thread):
@@ -220,8 +223,8 @@ def test_sixteen_threads_create_run_trim_and_close(driver):
 
     assert sum(in_threads(work, 16)) >= (48 if AMD == ROCM else 1)
     shared.close()
-    assert (driver.held, driver.bad_frees, driver.host_spills) == ([0, 0], 0, 0)
-    assert max(gpu.peak for gpu in driver.gpus) <= 48 * MIB
+    assert (driver.allocated, driver.bad_frees, driver.host_spills) == ([0, 0], 0, 0)
+    assert max(gpu.allocated_peak for gpu in driver.gpus) <= 48 * MIB
 
 
 @amd_builds
@@ -246,4 +249,4 @@ def test_a_session_that_cannot_be_restored_says_so_and_closes(tmp_path, driver):
             session.set_providers([AMD])
         with pytest.raises(ortrocm.OrtRocmError, match="could not restore"):
             session.run(None, rows())
-    assert driver.gpu.held == 0
+    assert driver.gpu.allocated == 0

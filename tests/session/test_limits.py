@@ -18,21 +18,25 @@ from tests.models import WORKLOADS, chain, mebibytes, rows, workload
 from tests.simulator import clients
 from tests.support import (
     AMD,
+    IDLE_HIP,
     NO_GUARD,
     ROCM,
     amd_builds,
     builds,
     card_file,
     host,
+    ignores_blocks,
+    ignores_blocks_on,
     in_threads,
+    lets_migraphx_spill,
     sanitized,
     with_and_without_guard,
 )
 
 
 @pytest.fixture(autouse=True)
-def no_arithmetic(driver):
-    driver.skip_arithmetic = 1
+def tensors_alone(driver):
+    driver.skip_arithmetic, driver.handle_workspace = 1, 0
 
 
 @builds("rocm")
@@ -107,9 +111,9 @@ def test_a_users_own_strategy_brings_stocks_arena_back(driver):
 def test_a_session_that_captures_graphs_is_never_trimmed(driver):
     session = ortrocm.InferenceSession(chain(256), providers=[(ROCM, {"enable_hip_graph": True})])
     session.run(None, mebibytes(8))
-    held = driver.gpu.held
+    held = driver.gpu.allocated
     session.trim()
-    assert driver.gpu.held == held > 16 * MIB
+    assert driver.gpu.allocated == held > 16 * MIB
 
 
 @amd_builds
@@ -140,7 +144,7 @@ def test_out_of_memory_explains_itself_and_leaves_the_session_usable(method, dri
         del caught
     call(mebibytes(4))
     assert session.get_providers()[0] == AMD
-    assert driver.gpu.peak <= 100 * MIB
+    assert driver.gpu.allocated_peak <= 100 * MIB
     assert driver.host_spills == 0
 
 
@@ -148,7 +152,7 @@ def test_out_of_memory_explains_itself_and_leaves_the_session_usable(method, dri
 @with_and_without_guard
 def test_another_program_filling_the_gpu_is_out_of_memory_too(guarded, driver):
     session = ortrocm.InferenceSession(chain(256))
-    driver.occupy(compute=16 * GIB - 50 * MIB)
+    driver.occupy(compute=16 * GIB - driver.gpu.held - 50 * MIB)
     with pytest.raises(ortrocm.OutOfMemoryError, match=r"GPU memory: \d+(\.\d+)? MiB free"):
         session.run(None, mebibytes(100))
     assert clients.hip().hipPeekAtLastError() == 0
@@ -157,10 +161,11 @@ def test_another_program_filling_the_gpu_is_out_of_memory_too(guarded, driver):
 
 @amd_builds
 @host("radeon")
+@lets_migraphx_spill
 def test_weights_that_do_not_fit(driver):
     with pytest.raises(ortrocm.OutOfMemoryError, match="limit: 10 MiB") as caught:
         ortrocm.InferenceSession(chain(1024, 4, batch=1), memory_limit="10MiB")
-    assert driver.gpu.held == 0, f"{caught.value!r} keeps memory"
+    assert driver.gpu.allocated == 0, f"{caught.value!r} keeps memory"
 
 
 @amd_builds
@@ -200,12 +205,18 @@ def test_threads_that_fit_only_one_at_a_time_all_complete(driver):
     session = ortrocm.InferenceSession(chain(256, 2), memory_limit="100MiB")
     driver.gpu.gemm_us = 2000
     in_threads(lambda _: [session.run(None, mebibytes(30)) for _ in range(10)], 4)
-    assert driver.gpu.peak <= 100 * MIB
+    assert driver.gpu.allocated_peak <= 100 * MIB
 
 
 @amd_builds
 @host("radeon")
-@pytest.mark.parametrize("how", ["run_async", "parallel mode"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        pytest.param("run_async", marks=ignores_blocks),
+        pytest.param("parallel mode", marks=ignores_blocks_on("migraphx")),
+    ],
+)
 @sanitized
 def test_the_limit_holds_on_other_threads(how, driver):
     options = onnxruntime.SessionOptions()
@@ -221,14 +232,14 @@ def test_the_limit_holds_on_other_threads(how, driver):
     for size in (4, 200):
         session.run_async(None, mebibytes(size), lambda *reply: replies.put(reply[2]), None)
         assert ("Out of memory" in replies.get(timeout=60)) == (size == 200)
-        assert session.memory_usage().held == driver.gpu.held
-    assert 8 * MIB <= session.memory_usage().peak == driver.gpu.peak <= 100 * MIB
+        assert session.memory_usage().held == driver.gpu.allocated
+    assert 8 * MIB <= session.memory_usage().peak == driver.gpu.allocated_peak <= 100 * MIB
 
 
 @amd_builds
 @host("radeon")
 def test_a_limit_above_what_is_free_is_lowered(driver, caplog):
-    driver.occupy(graphics=12 * GIB)
+    driver.occupy(graphics=12 * GIB - IDLE_HIP)
     session = ortrocm.InferenceSession(chain(), memory_limit="50%")
     assert session.plan.limit == 4 * GIB - 4 * GIB // 10
     for text in (str(session.plan), caplog.text):
@@ -252,7 +263,7 @@ def test_without_the_guard_enforced_tells_the_truth(driver, recwarn):
     session = ortrocm.InferenceSession(chain(256), memory_limit="100MiB")
     with contextlib.suppress(ortrocm.OutOfMemoryError):
         session.run(None, mebibytes(200))
-    assert session.plan.enforced == (driver.gpu.peak <= 100 * MIB) == (AMD == ROCM)
+    assert session.plan.enforced == (driver.gpu.allocated_peak <= 100 * MIB) == (AMD == ROCM)
     assert len(recwarn) == (AMD != ROCM)
 
 

@@ -6,22 +6,27 @@ import pytest
 import ortrocm
 from ortrocm.sizes import MIB
 from tests.models import chain, mebibytes
-from tests.support import builds, host
+from tests.support import builds, host, lets_migraphx_spill
 
 pytestmark = builds("migraphx")
+
+
+@pytest.fixture(autouse=True)
+def tensors_alone(driver):
+    driver.skip_arithmetic, driver.handle_workspace = 1, 0
 
 
 @host("two_radeons")
 def test_a_bind_allocates_on_the_sessions_gpu(driver):
     second, _first = (ortrocm.InferenceSession(chain(256), device=n) for n in (1, 0))
     second.io_binding().bind_cpu_input("x", mebibytes(50)["x"])
-    assert driver.held[0] < 50 * MIB < driver.held[1]
+    assert driver.allocated[0] < 50 * MIB < driver.allocated[1]
 
 
 @host("radeon")
 def test_a_shortage_never_swaps_the_model(tmp_path):
     path = tmp_path / "model.onnx"
-    path.write_bytes(chain(256))
+    path.write_bytes(chain(256, 3))
     replaced, deleted = (ortrocm.InferenceSession(path, memory_limit="100MiB") for _ in range(2))
     for session, change in ((replaced, lambda: path.write_bytes(chain(8))), (deleted, path.unlink)):
         change()
@@ -31,8 +36,9 @@ def test_a_shortage_never_swaps_the_model(tmp_path):
 
 
 @host("radeon")
+@lets_migraphx_spill
 def test_what_fitted_still_fits_after_a_shortage_with_a_binding():
-    session = ortrocm.InferenceSession(chain(256), memory_limit="150MiB")
+    session = ortrocm.InferenceSession(chain(256, 3), memory_limit="100MiB")
     binding = session.io_binding()
 
     def run(size):

@@ -26,10 +26,10 @@ def test_bound_runs_with_room_to_spare_leave_one_another_alone(driver):
 @builds("rocm")
 @host("radeon")
 def test_lowering_it_trims_and_warns_if_that_is_not_enough(driver):
-    driver.skip_arithmetic = 1
+    driver.skip_arithmetic, driver.handle_workspace = 1, 0
     session = ortrocm.InferenceSession(chain(1024))
     session.run(None, {"x": mebibytes(100)["x"].reshape(-1, 1024)})
     ortrocm.set_process_limit("50MiB")
-    assert driver.gpu.held < 50 * MIB
+    assert driver.gpu.allocated < 50 * MIB
     with pytest.warns(RuntimeWarning, match="more than the new process limit"):
         ortrocm.set_process_limit("2MiB")

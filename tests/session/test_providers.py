@@ -18,6 +18,7 @@ from tests.support import (
     AMD,
     CPU,
     CUDA,
+    IDLE_HIP,
     MIGRAPHX,
     ROCM,
     amd_builds,
@@ -119,7 +120,7 @@ def test_any_gpu_request_becomes_the_amd_provider(asked, driver, caplog):
     session = ortrocm.InferenceSession(chain(), None, [asked, CPU], [options, {}])
     session.run(None, rows())
     assert (session.plan.provider, session.plan.limit) == (AMD, 2 * 10**9)
-    assert [held > 0 for held in driver.held] == [False, True]
+    assert [held > 0 for held in driver.allocated] == [False, True]
     assert len(caplog.messages) == 1
     assert "cudnn_conv_algo_search is dropped" in caplog.text
     if AMD == ROCM:
@@ -138,7 +139,7 @@ def test_bad_options_raise(driver):
     ):
         with pytest.raises(ValueError, match=message):
             ortrocm.InferenceSession(chain(), providers=[(AMD, options)])
-    assert driver.gpu.held == 0
+    assert driver.gpu.allocated == 0
 
 
 @amd_builds
@@ -148,7 +149,7 @@ def test_bad_options_raise(driver):
 def test_the_default_is_the_first_discrete_gpu(node, driver):
     session = ortrocm.InferenceSession(chain())
     session.run(None, rows())
-    assert [index for index, held in enumerate(driver.held) if held] == [node]
+    assert [index for index, held in enumerate(driver.allocated) if held] == [node]
     assert session.plan.memory.total == gpus()[node].size
 
 
@@ -156,14 +157,14 @@ def test_the_default_is_the_first_discrete_gpu(node, driver):
 @host("four_shuffled", env={"HIP_VISIBLE_DEVICES": "3,2,0"})
 def test_the_chosen_gpu_gives_the_limit_and_holds_the_memory(driver):
     driver.mem_info_error = 1
-    driver.occupy(2, compute=6 * GIB)
+    driver.occupy(2, compute=6 * GIB - IDLE_HIP)
     second = ortrocm.devices()[1]
     os.environ["ORTROCM_DEVICE"] = second.uuid
     for device in (1, "0000:83:00.0", second.uuid, second, None):
         with ortrocm.InferenceSession(chain(), device=device) as session:
             in_threads(lambda thread: session.run(None, rows(100_000 * (thread + 1))), 2)
             assert session.plan.limit == 10 * GIB - 512 * MIB
-            assert [held > 0 for held in driver.held] == [False, False, True, False]
+            assert [held > 0 for held in driver.allocated] == [False, False, True, False]
     with pytest.raises(ortrocm.NoDeviceError, match=r"(?s)device=3 .*GPU 2 .*hidden by HIP_V"):
         ortrocm.InferenceSession(chain(), device=3)
 
@@ -179,9 +180,9 @@ def test_set_providers_applies_it_all_again(driver):
     with pytest.raises(ortrocm.NoDeviceError):
         session.set_providers([CUDA], [{"device_id": 2}])
     session.run(None, rows())
-    assert [held > 0 for held in driver.held] == [False, True]
+    assert [held > 0 for held in driver.allocated] == [False, True]
     session.set_providers([CPU])
-    assert (session.plan.provider, driver.held) == (CPU, [0, 0])
+    assert (session.plan.provider, driver.allocated) == (CPU, [0, 0])
 
 
 def session_that_fails_once(**arguments):
@@ -201,7 +202,7 @@ def test_a_provider_that_fails_later_warns_once(driver, capfd):
     with pytest.warns(ortrocm.CpuFallbackWarning, match="the device was lost") as caught:
         np.testing.assert_array_equal(session.run(None, rows())[0], rows()["x"])
     assert len(caught) == 1
-    assert (session.plan.provider, session.get_providers(), driver.held) == (CPU, [CPU], [0])
+    assert (session.plan.provider, session.get_providers(), driver.allocated) == (CPU, [CPU], [0])
     assert capfd.readouterr().out == ""
 
 

@@ -78,7 +78,7 @@ def test_truncating_a_sessions_own_claim_does_not_crash_it(driver):
     session = reserve()
     os.truncate(claim_files()[0], 0)
     session.close()
-    assert (driver.gpu.held, claim_files()) == (0, [])
+    assert (driver.gpu.allocated, claim_files()) == (0, [])
 
 
 @builds("rocm")

@@ -18,7 +18,7 @@ import ortrocm
 from ortrocm.sizes import GIB
 from tests.models import chain, rows
 from tests.sharing.workers import claim_files
-from tests.support import CPU, amd_builds, builds, cli, host, in_forked_child, in_threads
+from tests.support import AMD, CPU, ROCM, amd_builds, builds, cli, host, in_forked_child, in_threads
 
 
 def numbered(number):
@@ -43,7 +43,7 @@ def test_results_keep_their_order_and_a_slow_gpu_gets_less(driver):
         assert list(map(number_of, pool.map(None, map(numbered, range(200))))) == list(range(200))
         assert 0 < 3 * gemms(driver)[2] < min(gemms(driver)[:2])
         assert in_threads(lambda n: number_of(pool.run(["y"], numbered(n))), 8) == list(range(8))
-    assert (driver.held, claim_files()) == ([0] * 4, [])
+    assert (driver.allocated, claim_files()) == ([0] * 4, [])
     pool.close()
     with pytest.raises(ortrocm.OrtRocmError, match="closed"):
         pool.run(None, rows())
@@ -53,12 +53,12 @@ def test_results_keep_their_order_and_a_slow_gpu_gets_less(driver):
 @host("igpu_and_radeon")
 def test_it_takes_the_discrete_gpus_or_those_named(driver):
     with ortrocm.SessionPool(chain()):
-        assert list(map(bool, driver.held)) == [False, True]
+        assert list(map(bool, driver.allocated)) == [False, True]
     with ortrocm.SessionPool(chain(), devices=["0000:c4:00.0", 1]):
-        assert all(driver.held)
+        assert all(driver.allocated)
     with pytest.raises(ortrocm.NoDeviceError) as caught:
         ortrocm.SessionPool(chain(), devices=[0, 1, 2])
-    assert driver.held == [0, 0], f"{caught.value!r} keeps memory"
+    assert driver.allocated == [0, 0], f"{caught.value!r} keeps memory"
     for arguments in ({"device": 0}, {"devices": "0,1"}, {"devices": []}):
         with pytest.raises((TypeError, ValueError), match="devices"):
             ortrocm.SessionPool(chain(), **arguments)
@@ -110,7 +110,7 @@ def test_close_finishes_the_queue_and_an_exception_cancels_it(driver):
         signal.raise_signal(signal.SIGINT)
     assert not concurrent.futures.wait(futures, 0).not_done
     assert futures[-1].cancelled()
-    assert driver.held == [0, 0]
+    assert driver.allocated == [0, 0]
 
 
 @builds("rocm")
@@ -124,7 +124,7 @@ def test_a_dropped_pool_does_its_work_and_then_frees_all(driver):
     assert number_of(futures[-1].result()) == 5
     for thread in set(threading.enumerate()) - {threading.current_thread()}:
         thread.join(10)
-    assert driver.held == [0, 0]
+    assert driver.allocated == [0, 0]
 
 
 @builds("rocm")
@@ -142,7 +142,7 @@ def test_ctrl_c_ends_a_program_with_a_long_queue(driver):
             time.sleep(0.01)
         program.send_signal(signal.SIGINT)
         assert program.wait(30) == -signal.SIGINT
-    assert (driver.held, claim_files(), driver.calls_at_exit) == ([0, 0], [], 0)
+    assert (driver.allocated, claim_files(), driver.calls_at_exit) == ([0, 0], [], 0)
 
 
 @pytest.mark.parametrize(
@@ -188,9 +188,10 @@ def test_chained_sessions_pass_nothing_through_the_host(driver):
     assert driver.bytes_to_host == 0
     (y,) = second.run(None, {"x": between})
 
-    assert (driver.bytes_to_device, driver.bytes_to_host) == (x.nbytes, x.nbytes)
+    weights = 0 if AMD == ROCM else 2 * 4 * 256**2  # MIGraphX uploads them in the first run
+    assert (driver.bytes_to_device, driver.bytes_to_host) == (x.nbytes + weights, x.nbytes)
     assert gemms(driver) == [0, 0, 2, 0]
-    assert [bool(held) for held in driver.held] == [False, False, True, False]
+    assert [bool(held) for held in driver.allocated] == [False, False, True, False]
     np.testing.assert_array_equal(y, x)
 
 

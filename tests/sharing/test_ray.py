@@ -84,7 +84,7 @@ def test_an_actor_gets_rays_gpu_and_its_share_as_a_limit(_, driver):
         for call in (quarter.run.remote(2000), quarter.hold_in_each.remote(2000)):
             with pytest.raises(ortrocm.OutOfMemoryError, match="process limit: 3 GiB"):
                 ray.get(call)
-        assert driver.gpus[1].peak <= 3 * GIB
+        assert driver.gpus[1].allocated_peak <= 3 * GIB
 
         task = ray.remote(num_cpus=0, num_gpus=0.5)(
             lambda **how: ortrocm.InferenceSession(chain(), **how).plan

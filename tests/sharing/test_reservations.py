@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import random
+import re
 import signal
 import time
 
@@ -15,7 +16,17 @@ from ortrocm.planning.ledger import current_claims
 from ortrocm.sizes import GIB, MIB
 from tests.models import chain, mebibytes, rows
 from tests.sharing.workers import Worker, claim_files, started_together
-from tests.support import CPU, NO_GUARD, amd_builds, builds, cli, host, open_descriptors, sanitized
+from tests.support import (
+    CPU,
+    NO_GUARD,
+    amd_builds,
+    builds,
+    cli,
+    host,
+    ignores_blocks,
+    open_descriptors,
+    sanitized,
+)
 
 
 def reserved(size, model=None, **arguments):
@@ -29,13 +40,14 @@ def reserved(size, model=None, **arguments):
 def test_of_eight_workers_six_run_and_two_are_told_who_holds_what(driver):
     driver.skip_arithmetic = 1
     workers, outcomes = started_together(
-        8, device="auto", memory_limit="5GiB", reserve=True, run=200
+        8, device="auto", memory_limit="4GiB", reserve=True, run=200
     )
     refusals = [error for error in outcomes if isinstance(error, ortrocm.OutOfMemoryError)]
     assert [gpu.gemms for gpu in driver.gpus[:2]] == [3, 3]
-    assert [plan.limit for plan in outcomes if plan not in refusals] == [5 * GIB] * 6
+    assert [plan.limit for plan in outcomes if plan not in refusals] == [4 * GIB] * 6
     assert isinstance(refusals[0], Fail)
-    assert "5 GiB wanted, 512 MiB can be booked" in str(refusals[0])
+    # 3.5 GiB are left, less what HIP holds for each worker that has started it by then.
+    assert re.search(r"4 GiB wanted, [23](\.\d+)? GiB can be booked", str(refusals[0]))
     for worker, outcome in zip(workers, outcomes, strict=True):
         assert (f"pid {worker.process.pid} " in str(refusals[1])) == (outcome not in refusals)
 
@@ -43,12 +55,13 @@ def test_of_eight_workers_six_run_and_two_are_told_who_holds_what(driver):
 @amd_builds
 @host("radeon")
 @sanitized
+@ignores_blocks
 def test_allocated_memory_counts_once_and_other_limits_leave_the_rest_alone(driver):
     driver.skip_arithmetic = 1
     first = reserved("10GiB")
     for step in (lambda: None, lambda: first.run(None, mebibytes(512)), first.trim):
         step()
-        assert [claim.held for claim in current_claims()[0]] == [driver.gpu.held]
+        assert [claim.held for claim in current_claims()[0]] == [driver.gpu.allocated]
         for limit in ("auto", "8GiB"):
             with ortrocm.InferenceSession(chain(), memory_limit=limit) as other:
                 assert other.plan.limit == 6 * GIB - 512 * MIB
@@ -144,14 +157,16 @@ def test_a_forked_child_neither_keeps_nor_ends_the_claim(child):
 
 @builds("rocm")
 @host("two_radeons")
+@ignores_blocks
 def test_devices_shows_the_claims(driver):
+    driver.handle_workspace = 0
     _sessions = [reserved("5GiB", device=1), ortrocm.InferenceSession(chain(256))]
     found = json.loads(cli("devices", "--json").stdout)["devices"]
     assert [(c["pid"], c["reserved"], c["held"]) for gpu in found for c in gpu["claims"]] == [
-        (os.getpid(), 0, driver.held[0]),
-        (os.getpid(), 5 * GIB, driver.held[1]),
+        (os.getpid(), 0, driver.allocated[0]),
+        (os.getpid(), 5 * GIB, driver.allocated[1]),
     ]
-    assert "5 GiB reserved, 256 KiB held" in cli("devices").stdout
+    assert "5 GiB reserved, 2 MiB held" in cli("devices").stdout
 
 
 @pytest.mark.parametrize(

@@ -42,10 +42,13 @@ def client(name="libframework.so", mode=ctypes.RTLD_LOCAL):
     return library
 
 
-def external_allocator():
-    """ROCm provider options that send every allocation straight to HIP."""
+def external_allocator(allocate=None, release=None):
+    """ROCm provider options that send every allocation to these C functions, or straight to HIP."""
     library = client()
-    functions = {"alloc": library.client_allocate, "free": library.client_release}
+    functions = {
+        "alloc": allocate or library.client_allocate,
+        "free": release or library.client_release,
+    }
     return {
         f"gpu_external_{name}": ctypes.cast(function, ctypes.c_void_p).value
         for name, function in functions.items()
