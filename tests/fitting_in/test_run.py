@@ -60,6 +60,7 @@ def launched(code, *options, **env):
 @amd_builds
 @host("two_radeons")
 def test_an_unchanged_program_and_its_children(folder, driver):
+    driver.handle_workspace = 0
     options = ("--memory-limit", "64MiB", "--device", "1", "--require-gpu")
     result = cli("run", *options, "--", sys.executable, "program.py")
     assert json.loads(result.stdout) == [*[[AMD, 64 * MIB]] * 6, [CPU, None]], result.stderr

@@ -66,6 +66,7 @@ def test_its_sessions_are_on_the_gpu_under_the_limit(library, program, driver):
     assert driver.bytes_to_device > 8 * MIB  # weights
     assert 20 * MIB < driver.gpu.allocated_peak < 700 * MIB
 
+    driver.handle_workspace = 0
     result = cli("run", "--memory-limit", "4MiB", *options)
     assert "Out of memory on GPU 0" in result.stderr
     assert "limit: 4 MiB" in result.stderr

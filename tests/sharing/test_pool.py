@@ -78,7 +78,9 @@ def test_map_reads_lazily_and_stops_when_it_is_dropped(driver):
 
 @builds("rocm")
 @host("two_radeons")
-def test_an_error_reaches_only_its_caller():
+def test_an_error_reaches_only_its_caller(driver):
+    driver.handle_workspace = 0
+
     def feeds():
         yield from map(numbered, range(3))
         raise OSError("unreadable input")
