@@ -27,6 +27,7 @@ class Comparison:
         self.footprints = {}  # by session, until the program ends
         self._program = Program(ortrocm.InferenceSession, folder)
         self._allocated_at_start = driver.gpu.allocated
+        driver.bad_frees = driver.host_spills = 0
         self._room = driver.gpu.total
         self._refusal = (0, 1)  # the number of the allocation, and how many in a row
         self._refusals_to_blame = 0

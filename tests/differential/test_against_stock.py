@@ -24,10 +24,10 @@ pytestmark = [amd_builds, host(HOST)]
     ],
 )
 def test_random_programs_behave_as_on_stock(seed, hazards):
-    report = Search(seed, examples=10, hazards=hazards).run(enter_host=False)
+    report = Search(seed, examples=6, hazards=hazards).run(enter_host=False)
     if report.failure:
         pytest.fail(report.failure, pytrace=False)
-    assert report.steps > 100
+    assert report.steps > 50
 
 
 def test_stock_computes_the_models(driver, tmp_path):

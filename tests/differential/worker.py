@@ -21,6 +21,20 @@ from tests.simulator.driver import Driver
 STEPS = 30
 
 
+class Difference(BaseException):
+    """Hypothesis lets this through. It would replay an Exception, which timing may not repeat."""
+
+
+class ProgramsUntilFailure(Programs):
+    def teardown(self):
+        if isinstance(error := sys.exc_info()[1], Exception):
+            raise Difference from error
+        try:
+            super().teardown()
+        except Exception as error:
+            raise Difference from error
+
+
 def warm_up(comparison):
     """HIP takes memory of its own at first use, and cannot start on a GPU that is full."""
     comparison.add_session("first", Footprint("matmul", handles=0))
@@ -35,7 +49,8 @@ def explore(search, journal, stock, folder):
     @hypothesis.seed(search.seed)
     def new_example():
         journal(NEW_EXAMPLE)
-        return Programs(Comparison(driver, stock, folder, journal), search.hazards)
+        machine = Programs if search.shrink else ProgramsUntilFailure
+        return machine(Comparison(driver, stock, folder, journal), search.hazards)
 
     settings = hypothesis.settings(
         max_examples=search.examples,

@@ -9,7 +9,7 @@ from tests.simulator.build import distribution
 
 # Patterns for the start of a test's name, after "test_", by ONNX Runtime distribution.
 ON_EVERY_GPU = r"""
-    random_programs_behave_as_on_stock\[(limit|neighbour|refusal|all)
+    random_programs_behave_as_on_stock\[(neighbour|refusal|all)
     a_refusal_at_each_of_the_first_100_allocations
     a_shortage_on_the_host_is_stocks_error
     weights_that_fit_the_drivers_blocks_badly

@@ -144,7 +144,7 @@ def test_forking_with_a_live_binding_while_another_thread_allocates(driver):
         concurrent.futures.ThreadPoolExecutor() as threads,
     ):
         stalling.stdout.readline()
-        running = threads.submit(run_bound, session, x)
+        running = threads.submit(run, session, x)
         time.sleep(0.2)
         if (child := os.fork()) == 0:
             os._exit(0)
