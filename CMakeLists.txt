@@ -10,20 +10,21 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 add_compile_options(-Wall -Wextra)
 
 set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-add_library(common STATIC csrc/counter.cpp csrc/loaded_library.cpp csrc/shared_library.cpp)
-target_link_libraries(common PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+pybind11_add_module(_native ${sources})
+# Each folder compiles as one unit, since pybind11's headers take far longer than our code.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source ${sources})
+  string(REGEX REPLACE ".*/([^/]+)/[^/]+$" "\\1" folder ${source})
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
-pybind11_add_module(_native
-  csrc/module.cpp csrc/hip.cpp csrc/lane.cpp csrc/probe.cpp csrc/rocm_smi.cpp csrc/worker.cpp)
-pybind11_add_module(_guard
-  csrc/guard/module.cpp csrc/guard/books.cpp csrc/guard/hooks.cpp csrc/guard/scope.cpp)
-target_link_libraries(_native PRIVATE common)
-target_link_libraries(_guard PRIVATE common)
-
-install(TARGETS _native _guard LIBRARY DESTINATION ortrocm)
+install(TARGETS _native LIBRARY DESTINATION ortrocm)

@@ -3,9 +3,9 @@
 import resource
 
 from benchmarks.timing import duration, seconds_per_call
-from ortrocm.planning import admission
-from ortrocm.planning.claim import new_claim
-from ortrocm.planning.ledger import open_ledger
+from ortrocm.sharing import admission
+from ortrocm.sharing.claim import new_claim
+from ortrocm.sharing.ledger import open_ledger
 from ortrocm.sizes import GIB, parse_limit
 
 

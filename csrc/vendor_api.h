@@ -9,6 +9,9 @@ namespace ortrocm::hip_api {
 
 constexpr int kSuccess = 0;
 constexpr int kOutOfMemory = 2;
+constexpr int kNoDevice = 100;
+constexpr int kDeviceToHost = 2;
+constexpr int kCaptureModeRelaxed = 2;
 
 // hipDeviceProp_tR0600: the suffix names a layout that AMD has frozen.
 struct alignas(8) Properties {
@@ -31,6 +34,12 @@ using GetLastError = int();
 using GetErrorName = const char*(int);
 using Malloc = int(void**, size_t);
 using Free = int(void*);
+using HostMalloc = int(void**, size_t, unsigned);
+using Memcpy = int(void*, const void*, size_t, int);
+using MemcpyOnStream = int(void*, const void*, size_t, int, void*);
+using StreamSynchronize = int(void*);
+using DeviceSynchronize = int();
+using ExchangeCaptureMode = int(int*);
 
 }  // namespace ortrocm::hip_api
 

@@ -1,7 +1,6 @@
 """Helpers for tests."""
 
 import concurrent.futures
-import functools
 import os
 import pickle
 import signal
@@ -36,17 +35,6 @@ with_and_without_guard = pytest.mark.parametrize(
 
 # What HIP holds once it has been used: the memory of its queues, and one cached block.
 IDLE_HIP = 144 * MIB
-
-
-def known_fault(reason, *affected):
-    """A strict xfail on these builds. The process on the simulated host only passes or fails."""
-    expected = distribution() in affected and "SIMULATED_HOST" not in os.environ
-    return pytest.mark.xfail(expected, reason=reason, strict=True)
-
-
-ignores_blocks_on = functools.partial(known_fault, "it counts requests, not HIP's 2 MiB blocks")
-ignores_blocks = ignores_blocks_on("rocm", "migraphx")
-lets_migraphx_spill = known_fault("MIGraphX takes host memory when it is refused", "migraphx")
 
 
 def on(name, *values, **options):

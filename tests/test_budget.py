@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ortrocm import MemoryInfo
-from ortrocm.planning.budget import compute_budget
+from ortrocm.memory.budget import compute_budget
 from ortrocm.sizes import GIB, MIB, parse_limit
 from tests.properties import seeded
 

@@ -7,7 +7,7 @@ import pytest
 
 from ortrocm.sizes import GIB, MIB
 from tests.models import chain, minilm
-from tests.support import AMD, CPU, amd_builds, builds, card_file, cli, host, ignores_blocks
+from tests.support import AMD, CPU, amd_builds, builds, card_file, cli, host
 
 
 def report(*arguments):
@@ -66,7 +66,6 @@ def test_bench_checks_its_built_in_model(driver):
 
 @amd_builds
 @host("radeon")
-@ignores_blocks
 def test_bench_suggests_a_limit_that_works(driver, tmp_path):
     driver.skip_arithmetic, driver.handle_workspace = 1, 0
     (tmp_path / "model.onnx").write_bytes(chain(256, 3))

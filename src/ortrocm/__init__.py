@@ -6,6 +6,7 @@ The interface is the names in `__all__`, and `metrics.Collector`. All else may c
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ortrocm import old_pickles
 from ortrocm.errors import (
     CpuFallbackWarning,
     NoDeviceError,
@@ -17,13 +18,13 @@ from ortrocm.errors import (
 from ortrocm.hardware.device import Device
 from ortrocm.hardware.discovery import devices
 from ortrocm.hardware.memory import MemoryInfo, memory_info
-from ortrocm.planning.plan import MemoryUsage, Plan
-from ortrocm.runtime.patching import patch
-from ortrocm.runtime.process_limit import set_process_limit
+from ortrocm.memory.plan import MemoryUsage, Plan
+from ortrocm.patching import patch
+from ortrocm.session.room import set_process_limit
 
 if TYPE_CHECKING:
-    from ortrocm.runtime.pool import SessionPool
-    from ortrocm.runtime.session import InferenceSession
+    from ortrocm.pool import SessionPool
+    from ortrocm.session.inference_session import InferenceSession
 
 __all__ = [
     "CpuFallbackWarning",
@@ -44,15 +45,31 @@ __all__ = [
     "set_process_limit",
 ]
 
+# Pickles then name these by their public path, which stays when a module moves.
+for _public in (
+    Device,
+    MemoryInfo,
+    MemoryUsage,
+    Plan,
+    CpuFallbackWarning,
+    OrtRocmError,
+    NoDeviceError,
+    OutOfMemoryError,
+    ProbeError,
+    ProviderError,
+):
+    _public.__module__ = __name__
+old_pickles.register()
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name == "SessionPool":
-            return importlib.import_module("ortrocm.runtime.pool").SessionPool
+            return importlib.import_module("ortrocm.pool").SessionPool
         # The class derives from ONNX Runtime's, so it cannot exist until that is imported.
         if name != "InferenceSession":
             raise AttributeError(f"module 'ortrocm' has no attribute {name!r}")
-        return importlib.import_module("ortrocm.runtime").session_class()
+        return importlib.import_module("ortrocm.session").session_class()
 
 
 def __dir__() -> list[str]:

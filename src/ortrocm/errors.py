@@ -21,11 +21,30 @@ class ProviderError(OrtRocmError):
 
 
 class OutOfMemoryError(OrtRocmError):
-    """A session needs more GPU memory than its limit or the GPU allows."""
+    """A session needs more GPU memory than its limit or the GPU allows.
+
+    Its figures are bytes at the time of the refusal, or None where they are not known.
+    """
+
+    requested: int | None = None
+    limit: int | None = None  # the lower of the session's and the process's
+    held: int | None = None  # by the session
+    free: int | None = None  # on the GPU
 
 
 class CpuFallbackWarning(RuntimeWarning):
     """A session that was meant for the GPU runs on the CPU."""
+
+
+class Tally:
+    """Counts one kind of mishap, for metrics and the pytest plugin."""
+
+    count = 0
+    last = ""
+
+    def add(self, message: str) -> None:
+        self.count += 1
+        self.last = message
 
 
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:

@@ -3,7 +3,9 @@
 import importlib.util
 from pathlib import Path
 
-PROVIDER_FILES = ("libonnxruntime_providers_rocm.so", "libonnxruntime_providers_migraphx.so")
+ROCM_PROVIDER_FILE = "libonnxruntime_providers_rocm.so"
+MIGRAPHX_PROVIDER_FILE = "libonnxruntime_providers_migraphx.so"
+PROVIDER_FILES = (ROCM_PROVIDER_FILE, MIGRAPHX_PROVIDER_FILE)
 
 INSTALL_ADVICE = (
     "Install exactly one of onnxruntime-rocm, onnxruntime-migraphx (AMD GPUs) and onnxruntime "

@@ -14,9 +14,10 @@ except ImportError as error:
 from ortrocm._native import Failure
 from ortrocm.hardware.gauge import gauge_of, utilization
 from ortrocm.hardware.topology import Node, read_topology
-from ortrocm.planning.claim import folded
-from ortrocm.planning.ledger import current_claims
-from ortrocm.runtime import census, process_limit
+from ortrocm.memory import out_of_memory
+from ortrocm.session.registry import cpu_fallbacks, open_sessions
+from ortrocm.sharing.claim import folded
+from ortrocm.sharing.ledger import current_claims
 
 __all__ = ["Collector"]
 
@@ -36,11 +37,11 @@ _GAUGES = {
     "ledger_readable": "Whether every claim could be read.",
     "session_memory_held_bytes": "The GPU memory that a session of this process holds.",
     "session_memory_peak_bytes": "The most that it has held.",
-    "session_memory_limit_bytes": "Its limit, or the process's if that is lower.",
+    "session_memory_limit_bytes": "Its limit or the process's, else the most it could hold now.",
 }
 _COUNTERS = {
-    "out_of_memory_errors": ("OutOfMemoryErrors in this process.", census.out_of_memory_errors),
-    "cpu_fallbacks": ("Sessions of this process that fell back on the CPU.", census.cpu_fallbacks),
+    "out_of_memory_errors": ("OutOfMemoryErrors in this process.", out_of_memory.raised),
+    "cpu_fallbacks": ("Sessions of this process that fell back on the CPU.", cpu_fallbacks),
 }
 
 _Sample = tuple[str, dict[str, str], float]
@@ -92,16 +93,16 @@ def _gpu_samples(node: Node) -> Iterator[_Sample]:
 
 
 def _session_samples() -> Iterator[_Sample]:
-    for session in census.open_sessions():
-        setup = session.setup
+    for serial, session in open_sessions().items():
+        account = session.account
         labels = {
-            "gpu": setup.admission.gpu.key,
-            "session": str(session.serial),
+            "gpu": account.admission.gpu.key,
+            "session": str(serial),
             "model": session.model_name,
         }
-        if setup.account:
-            yield "session_memory_held_bytes", labels, setup.account.held
-            yield "session_memory_peak_bytes", labels, setup.account.peak
-        shared = process_limit.size(setup.device_index)
-        if limits := [limit for limit in (setup.plan.limit, shared) if limit]:
-            yield "session_memory_limit_bytes", labels, min(limits)
+        if account.guarded:
+            usage = account.usage()
+            yield "session_memory_held_bytes", labels, usage.held
+            yield "session_memory_peak_bytes", labels, usage.peak
+        if limit := account.limit_now():
+            yield "session_memory_limit_bytes", labels, limit

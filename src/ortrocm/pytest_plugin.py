@@ -12,8 +12,9 @@ from ortrocm import settings
 from ortrocm.hardware import hip
 from ortrocm.hardware.device import Device
 from ortrocm.hardware.discovery import survey, variables_for_only
-from ortrocm.planning import admission
-from ortrocm.runtime import census, process_limit
+from ortrocm.memory import process_limit
+from ortrocm.session import registry
+from ortrocm.sharing import admission
 from ortrocm.sizes import Limit, format_size
 
 # The rest is for the display, and for what HIP and its libraries take in each worker.
@@ -39,19 +40,19 @@ class _Watch:
     def begin(self) -> None:
         if not self.begun:
             gc.collect()
-            self.begun, self.sessions = True, set(census.by_serial)
+            self.begun, self.sessions = True, set(registry.open_sessions())
             self.other_bytes = self._held_by_others()
 
     def fallback(self) -> str | None:
-        count, self.fallbacks = self.fallbacks, census.cpu_fallbacks.count
+        count, self.fallbacks = self.fallbacks, registry.cpu_fallbacks.count
         if count == self.fallbacks:
             return None
-        return f"A session fell back on the CPU: {census.cpu_fallbacks.last}"
+        return f"A session fell back on the CPU: {registry.cpu_fallbacks.last}"
 
     def leak(self) -> str | None:
         gc.collect()
         size = self._held_by_others() - self.other_bytes
-        left_open = len(set(census.by_serial) - self.sessions)
+        left_open = len(set(registry.open_sessions()) - self.sessions)
         if size <= 0 and not left_open:
             return None
         amount = f"{format_size(size)} of GPU memory" if size > 0 else "GPU memory"
@@ -61,8 +62,8 @@ class _Watch:
         )
 
     def _held_by_others(self) -> int:
-        accounts = (s.setup.account for s in census.open_sessions() if s.serial in self.sessions)
-        return process_limit.held() - sum(account.held for account in accounts if account)
+        earlier = (s for serial, s in registry.open_sessions().items() if serial in self.sessions)
+        return process_limit.held() - sum(session.account.usage().held for session in earlier)
 
 
 _WATCH = pytest.StashKey[_Watch]()
@@ -89,7 +90,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("rocm") and not item.get_closest_marker("skip"):
         _need_gpu(item.config)
     if "rocm_strict" in getattr(item, "fixturenames", ()):
-        item.stash[_WATCH] = _Watch(census.cpu_fallbacks.count)
+        item.stash[_WATCH] = _Watch(registry.cpu_fallbacks.count)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -119,7 +120,7 @@ def pytest_runtest_makereport(item: Any) -> Generator[None, Any, None]:
 def rocm_strict(request: pytest.FixtureRequest) -> None:
     """Fails a test that falls back on the CPU, or leaves ortrocm's GPU memory allocated."""
     if _WATCH not in request.node.stash:  # through getfixturevalue(), once the test has begun
-        request.node.stash[_WATCH] = watch = _Watch(census.cpu_fallbacks.count)
+        request.node.stash[_WATCH] = watch = _Watch(registry.cpu_fallbacks.count)
         watch.begin()
 
 

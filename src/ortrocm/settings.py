@@ -11,6 +11,7 @@ from ortrocm.sizes import Limit, parse_limit, unquoted
 
 log = logging.getLogger(__name__)
 
+OWN_ALLOCATOR, STOCK_ALLOCATOR = ALLOCATORS = ("ortrocm", "onnxruntime")
 LIMIT_OPTIONS = ("gpu_mem_limit", "migraphx_mem_limit")
 # What ONNX Runtime takes, and reports, for "no limit".
 _UNLIMITED_OPTION_VALUES = ("0", str(2**64 - 1))
@@ -26,6 +27,7 @@ class Keywords:
     require_gpu: object = None
     reserve: object = None
     reserve_timeout: object = None
+    allocator: object = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Settings:
     require_gpu: bool
     reserve: bool
     reserve_timeout: float
+    allocator: str
+    allocator_setting: str
 
     @property
     def auto_device(self) -> bool:
@@ -52,6 +56,7 @@ def is_auto(device: object) -> bool:
 
 def session_settings(keywords: Keywords, options: Mapping[str, str]) -> Settings:
     device_setting, device = _first("device", keywords.device, options, ("device_id",))
+    allocator_setting, allocator = _first("allocator", keywords.allocator, {}, ())
     return Settings(
         limit=_memory_limit(keywords.memory_limit, options),
         device=device,
@@ -59,6 +64,8 @@ def session_settings(keywords: Keywords, options: Mapping[str, str]) -> Settings
         require_gpu=_switch("require_gpu", keywords.require_gpu, default=False),
         reserve=_switch("reserve", keywords.reserve, default=False),
         reserve_timeout=_seconds("reserve_timeout", keywords.reserve_timeout),
+        allocator=_allocator(allocator_setting, allocator),
+        allocator_setting=allocator_setting,
     )
 
 
@@ -86,6 +93,15 @@ def ledger_folder() -> str | None:
 def _ray_share() -> Limit | None:
     assigned = ray_worker.assignment()
     return Limit("Ray's num_gpus", share=assigned.share) if assigned and assigned.share else None
+
+
+def _allocator(setting: str, value: object) -> str:
+    name = OWN_ALLOCATOR if value is None else unquoted(str(value)).lower()
+    if name not in ALLOCATORS:
+        raise ValueError(
+            f'{setting}={value!r} names no allocator. Write "ortrocm" or "onnxruntime".'
+        )
+    return name
 
 
 def _seconds(name: str, value: object) -> float:

@@ -4,7 +4,6 @@ import onnxruntime
 import pytest
 
 from tests.differential.watchdog import watchdog
-from tests.faults.known_faults import pytest_itemcollected  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import ortrocm
 from ortrocm.metrics import Collector
 from ortrocm.sizes import GIB, MIB
 from tests.models import chain, mebibytes
-from tests.support import amd_builds, card_file, cli, host, ignores_blocks, python
+from tests.support import amd_builds, card_file, cli, host, python
 
 RADEON = "0000:03:00.0"
 
@@ -44,7 +44,6 @@ def test_every_physical_gpu_is_read_at_each_scrape(driver, metric):
 
 @amd_builds
 @host("radeon")
-@ignores_blocks
 def test_sessions_claims_and_mishaps(driver, metric, tmp_path):
     driver.handle_workspace = 0
     (tmp_path / "chain.onnx").write_bytes(chain(256))

@@ -78,7 +78,7 @@ def test_on_the_cpu_wheel_its_results_are_the_same(library, program, tmp_path):
     noted = {**os.environ, "PYTHONVERBOSE": "1"}
     patched = cli("run", "--as-cuda", "--", *program("cpu", "ours"), env=noted)
     assert (patched.returncode, run(*program("cpu", "stock")).returncode) == (0, 0)
-    assert "ortrocm.runtime.session" in patched.stderr
+    assert "ortrocm.session.inference_session" in patched.stderr
     ours, stock = (np.load(tmp_path / f"{name}.npy") for name in ("ours", "stock"))
     np.testing.assert_array_equal(ours, stock)
     assert "PLATFORM" in ours[0] if library == "rapidocr" else ours.std() > 0

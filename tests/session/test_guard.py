@@ -21,11 +21,8 @@ from tests.support import (
     amd_builds,
     builds,
     host,
-    ignores_blocks,
-    ignores_blocks_on,
     in_forked_child,
     in_threads,
-    lets_migraphx_spill,
     sanitized,
 )
 
@@ -68,7 +65,6 @@ def test_switched_off_it_is_not_loaded_and_rocm_still_runs(driver):
 @amd_builds
 @host("radeon")
 @sanitized
-@ignores_blocks
 def test_the_limit_covers_memory_outside_the_arena_and_shows_as_free(driver):
     miopen = clients.client("libMIOpen.so.1")
     session = ortrocm.InferenceSession(chain(256), memory_limit="100MiB")
@@ -86,7 +82,6 @@ def test_the_limit_covers_memory_outside_the_arena_and_shows_as_free(driver):
 
 @builds("migraphx")
 @host("radeon")
-@lets_migraphx_spill
 def test_a_shape_that_failed_to_compile_works_once_there_is_room(driver):
     session = ortrocm.InferenceSession(chain(256, 3))
     session.run(None, mebibytes(1))
@@ -101,7 +96,6 @@ def test_a_shape_that_failed_to_compile_works_once_there_is_room(driver):
 @amd_builds
 @host("radeon")
 @sanitized
-@ignores_blocks
 def test_other_allocations_are_never_refused_counted_or_capped(driver):
     ortrocm.set_process_limit("50MiB")
     framework, miopen = clients.client(), clients.client("libMIOpen.so.1")
@@ -159,7 +153,6 @@ def test_a_probe_before_any_session_loads_the_copy_that_the_provider_would():
 
 @amd_builds
 @host("radeon")
-@ignores_blocks_on("migraphx")
 def test_it_takes_effect_after_a_stock_session_and_leaves_that_one_alone(driver):
     stock = onnxruntime.InferenceSession(chain(256), providers=[AMD])
     stock.run(None, mebibytes(1))
@@ -188,7 +181,6 @@ def test_where_it_cannot_take_effect_the_plan_says_so():
 @amd_builds
 @host("two_radeons")
 @sanitized
-@ignores_blocks
 def test_each_session_has_its_own_account_while_others_run(driver):
     limits = [40 * MIB, 400 * MIB]
     sessions = [
@@ -211,7 +203,6 @@ def test_each_session_has_its_own_account_while_others_run(driver):
 
 @amd_builds
 @host("radeon")
-@ignores_blocks
 def test_memory_usage_equals_what_the_driver_saw(driver):
     session = ortrocm.InferenceSession(chain(256, 3))
     for size in (4, 32, 8):

@@ -20,7 +20,6 @@ from tests.support import (
     amd_builds,
     builds,
     host,
-    ignores_blocks,
     in_forked_child,
     in_threads,
     open_descriptors,
@@ -76,7 +75,6 @@ def test_a_cpu_session_closes_too():
 
 @amd_builds
 @host("radeon")
-@ignores_blocks
 def test_close_says_so_when_a_stock_binding_keeps_memory(driver, caplog):
     session = ortrocm.InferenceSession(chain())
     session.run(None, rows())

@@ -25,10 +25,7 @@ from tests.support import (
     builds,
     card_file,
     host,
-    ignores_blocks,
-    ignores_blocks_on,
     in_threads,
-    lets_migraphx_spill,
     sanitized,
     with_and_without_guard,
 )
@@ -161,7 +158,6 @@ def test_another_program_filling_the_gpu_is_out_of_memory_too(guarded, driver):
 
 @amd_builds
 @host("radeon")
-@lets_migraphx_spill
 def test_weights_that_do_not_fit(driver):
     with pytest.raises(ortrocm.OutOfMemoryError, match="limit: 10 MiB") as caught:
         ortrocm.InferenceSession(chain(1024, 4, batch=1), memory_limit="10MiB")
@@ -213,8 +209,8 @@ def test_threads_that_fit_only_one_at_a_time_all_complete(driver):
 @pytest.mark.parametrize(
     "how",
     [
-        pytest.param("run_async", marks=ignores_blocks),
-        pytest.param("parallel mode", marks=ignores_blocks_on("migraphx")),
+        "run_async",
+        "parallel mode",
     ],
 )
 @sanitized

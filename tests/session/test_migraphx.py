@@ -6,7 +6,7 @@ import pytest
 import ortrocm
 from ortrocm.sizes import MIB
 from tests.models import chain, mebibytes
-from tests.support import builds, host, lets_migraphx_spill
+from tests.support import builds, host
 
 pytestmark = builds("migraphx")
 
@@ -36,7 +36,6 @@ def test_a_shortage_never_swaps_the_model(tmp_path):
 
 
 @host("radeon")
-@lets_migraphx_spill
 def test_what_fitted_still_fits_after_a_shortage_with_a_binding():
     session = ortrocm.InferenceSession(chain(256, 3), memory_limit="100MiB")
     binding = session.io_binding()

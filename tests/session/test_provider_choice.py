@@ -2,7 +2,7 @@
 
 import pytest
 
-from ortrocm.runtime.providers import choose
+from ortrocm.providers.choice import choose
 from tests.support import CPU, CUDA, MIGRAPHX, ROCM
 
 TENSORRT = "TensorrtExecutionProvider"

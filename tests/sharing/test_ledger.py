@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ortrocm
-from ortrocm.planning import claim
+from ortrocm.sharing import claim
 from ortrocm.sizes import GIB
 from tests.models import chain
 from tests.properties import seeded

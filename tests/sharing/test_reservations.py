@@ -12,7 +12,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidProtobuf
 
 import ortrocm
-from ortrocm.planning.ledger import current_claims
+from ortrocm.sharing.ledger import current_claims
 from ortrocm.sizes import GIB, MIB
 from tests.models import chain, mebibytes, rows
 from tests.sharing.workers import Worker, claim_files, started_together
@@ -23,7 +23,6 @@ from tests.support import (
     builds,
     cli,
     host,
-    ignores_blocks,
     open_descriptors,
     sanitized,
 )
@@ -55,7 +54,6 @@ def test_of_eight_workers_six_run_and_two_are_told_who_holds_what(driver):
 @amd_builds
 @host("radeon")
 @sanitized
-@ignores_blocks
 def test_allocated_memory_counts_once_and_other_limits_leave_the_rest_alone(driver):
     driver.skip_arithmetic = 1
     first = reserved("10GiB")
@@ -157,7 +155,6 @@ def test_a_forked_child_neither_keeps_nor_ends_the_claim(child):
 
 @builds("rocm")
 @host("two_radeons")
-@ignores_blocks
 def test_devices_shows_the_claims(driver):
     driver.handle_workspace = 0
     _sessions = [reserved("5GiB", device=1), ortrocm.InferenceSession(chain(256))]

@@ -13,8 +13,8 @@ from typing import Any
 
 from ortrocm.cli import bench_pool
 from ortrocm.errors import OrtRocmError, ProviderError
-from ortrocm.planning.plan import Plan
-from ortrocm.runtime import session_class
+from ortrocm.memory.plan import Plan
+from ortrocm.session import session_class
 from ortrocm.sizes import MIB, format_size
 
 _SECONDS = 2
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     session_type = session_class(required=True)
     from ortrocm.cli import bench_inputs
-    from ortrocm.runtime.pool import SessionPool
+    from ortrocm.pool import SessionPool
 
     if arguments.model and not os.path.isfile(arguments.model):
         raise ValueError(f"There is no model file {arguments.model!r}.")

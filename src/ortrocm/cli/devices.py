@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from ortrocm.errors import ProbeError
 from ortrocm.hardware.discovery import Gpu, survey
 from ortrocm.hardware.memory import quiet_memory_info
-from ortrocm.planning.claim import Claim, describe
-from ortrocm.planning.ledger import current_claims
+from ortrocm.sharing.claim import Claim, describe
+from ortrocm.sharing.ledger import current_claims
 from ortrocm.sizes import format_size
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from typing import NoReturn
 from ortrocm import settings
 from ortrocm.errors import NoDeviceError, warn
 from ortrocm.hardware.discovery import Gpu, survey, variables_for_only
-from ortrocm.planning import admission
-from ortrocm.runtime import startup
+from ortrocm.patching import startup
+from ortrocm.sharing import admission
 from ortrocm.sizes import parse_limit
 
 # Switches that make Python skip PYTHONPATH or sitecustomize, among those that take no value.

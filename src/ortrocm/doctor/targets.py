@@ -10,7 +10,7 @@ from ortrocm.doctor.finding import ERROR, WARNING, Finding, lines
 from ortrocm.hardware.device import Device
 from ortrocm.hardware.discovery import survey
 from ortrocm.hardware.topology import Node, Topology
-from ortrocm.planning.placement import preferred
+from ortrocm.sharing.placement import preferred
 
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 _TARGET = re.compile(rb"amdgcn-amd-amdhsa--(gfx[0-9a-f]{3,4}\b|gfx\d+(?:-\d)?-generic)")

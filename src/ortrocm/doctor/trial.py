@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from ortrocm.doctor import child, wheels
 from ortrocm.doctor.finding import ERROR, WARNING, Finding, lines
 from ortrocm.hardware.device import Device
-from ortrocm.runtime.options import CPU
+from ortrocm.providers.options import CPU
 
 SESSION_SECONDS = 120
 MODEL_SECONDS = 900  # MIGraphX compiles for minutes
 
-_RUNTIME = "ortrocm.runtime.trial"
+_RUNTIME = "ortrocm.session.doctor_trials"
 # ONNX Runtime's verbose log is the one account of placement that every release gives.
 _PLACED = re.compile(r"placed on \[(\w+)\]\. Number of nodes: (\d+)")
 _NODE = re.compile(r"VerifyEachNodeIsAssignedToAnEp\]\s+(\w+) \(")

@@ -10,9 +10,10 @@ from ortrocm.hardware import hip, libraries
 from ortrocm.hardware.device import Device
 from ortrocm.hardware.discovery import Gpu, survey
 from ortrocm.hardware.topology import Node, pci_id
-from ortrocm.sizes import format_size
+from ortrocm.sizes import MIB, format_size
 
 SOURCES = ("hip", "rocm_smi", "amdsmi", "sysfs")
+_ROUNDING = 8 * MIB  # HIP rounds its figure, and counts the blocks that it caches as free
 Reading = tuple[int, int] | str  # free and total bytes, or why there are none
 
 
@@ -143,9 +144,7 @@ def _checked(gpu: Gpu, source: str, free: int, total: int, notes: list[str]) -> 
         if gpu.node.uses_gtt or gpu.node.partition is not None:
             total = min(total, gauge.size)
         try:
-            free, total = gauge.bound(free, total)
-            if total <= 1.5 * gauge.size:  # otherwise HIP uses a pool that the gauge does not count
-                free = min(free, gauge.read()[0])
+            free, total = gauge.lowered(free, total)
         except Failure as failure:
             # rocm_smi 7 reports an unreadable counter as nothing used.
             if source != "hip" and claimed >= total:
@@ -153,7 +152,7 @@ def _checked(gpu: Gpu, source: str, free: int, total: int, notes: list[str]) -> 
                 return None
             notes.append(f"sysfs: other programs' memory may be missed: {failure}")
     free = min(free, total)
-    if free < claimed:
+    if free < claimed - _ROUNDING:
         notes.append(
             f"{source} says {format_size(claimed)} is free, "
             f"but the kernel leaves only {format_size(free)}"

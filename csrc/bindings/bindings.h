@@ -1,0 +1,18 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+namespace ortrocm {
+
+namespace py = pybind11;
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_query(py::module_& module);
+void bind_memory(py::module_& module);
+void bind_hooks(py::module_& module);
+void bind_leases(py::module_& module);
+void bind_onnxruntime(py::module_& module);
+
+}  // namespace ortrocm

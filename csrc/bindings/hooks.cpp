@@ -1,0 +1,23 @@
+#include "../hooks/hip_hooks.h"
+#include "bindings.h"
+
+namespace ortrocm {
+
+void bind_hooks(py::module_& module) {
+  using namespace hooks;
+  py::enum_<Manner>(module, "Manner")
+      .value("PROVIDER", Manner::kProvider)
+      .value("COMPILER", Manner::kCompiler)
+      .value("FRAGILE", Manner::kFragile);
+  module.def(
+      "install_hip_hooks",
+      [](const Hip& hip, std::vector<std::optional<Gauge>> gauges,
+         const std::vector<std::pair<std::string, Manner>>& libraries, std::string thread_starter) {
+        Setup setup{std::move(gauges), {}, std::move(thread_starter)};
+        for (const auto& [prefix, manner] : libraries) setup.libraries.push_back({prefix, manner});
+        return install(hip, std::move(setup));
+      },
+      WithoutGil());
+}
+
+}  // namespace ortrocm

@@ -1,0 +1,161 @@
+// Accounts and calls.
+#include "../hooks/current_call.h"
+#include "../memory/gpu.h"
+#include "../query/bookings.h"
+#include "bindings.h"
+#include "hip_driver.h"
+
+namespace ortrocm {
+namespace {
+
+using memory::Account, memory::Budget, memory::Call, memory::Gpu, memory::kUnlimited, memory::less,
+    memory::Lock, memory::Model, memory::Refusal;
+
+// Raised in place of a call's result or error, when neither can be trusted.
+PyObject* untrusted = nullptr;
+
+[[noreturn]] void raise_untrusted(const Call& call, py::object cause) {
+  Lock lock;
+  std::optional<Refusal> refusal = call.failure ? call.failure : call.model->failure;
+  lock.unlock();
+  py::object error = py::handle(untrusted)();
+  error.attr("refusal") = refusal;
+  error.attr("started") = call.started;
+  error.attr("refused") = call.failure.has_value();
+  error.attr("__cause__") = cause;
+  PyErr_SetObject(untrusted, error.ptr());
+  throw py::error_already_set();
+}
+
+// Calls the function with this thread's allocations charged to the model.
+py::object perform(Call& call, py::handle function, const py::tuple& arguments, bool synchronises) {
+  Gpu& gpu = call.model->gpu;
+  auto& driver = static_cast<HipDriver&>(gpu.driver());
+  // MIGraphX allocates on the thread's current GPU, and its provider does not set that.
+  Hip::OnDevice device(driver.hip, driver.ordinal);
+  if (!gpu.begin(call, hooks::current_call)) raise_untrusted(call, py::none());
+  PyObject* returned;
+  {
+    hooks::Scoped scope(hooks::current_call, &call);
+    returned = PyObject_Call(function.ptr(), arguments.ptr(), nullptr);
+  }
+  if (returned) {
+    auto result = py::reinterpret_steal<py::object>(returned);
+    bool trusted = gpu.end(call, false, synchronises || call.upload.second);
+    if (!trusted) raise_untrusted(call, py::none());
+    return result;
+  }
+  py::error_already_set error;
+  bool trusted = gpu.end(call, true, false);
+  if (trusted || !error.matches(PyExc_Exception)) throw error;
+  driver.hip.clear_error();
+  raise_untrusted(call, error.value());
+}
+
+// A property that is read under the lock.
+template <class Self, class Read>
+auto locked(Read read) {
+  return [read](const Self& self) {
+    Lock lock;
+    return read(self);
+  };
+}
+
+void bind_gpu(py::module_& module) {
+  py::class_<Gpu, std::unique_ptr<Gpu, py::nodelete>>(module, "GpuMemory")
+      .def(py::init([](const Hip& hip, int ordinal, std::optional<Gauge> gauge) {
+        return new Gpu(std::make_unique<HipDriver>(hip, ordinal, std::move(gauge)));
+      }))
+      .def_property_readonly("held",
+                             locked<Gpu>([](auto& gpu) { return gpu.supply.process.booked; }))
+      .def("set_limit",
+           [](Gpu& gpu, std::optional<uint64_t> limit) {
+             Lock lock;
+             Budget& process = gpu.supply.process;
+             process.limit = limit.value_or(kUnlimited);
+             gpu.supply.give_back(lock, less(process.booked, process.limit));
+           })
+      .def("trim", &Gpu::trim, py::arg("account"), py::arg("closing") = false)
+      .def("room", &Gpu::room, WithoutGil());
+}
+
+void bind_account(py::module_& module) {
+  py::class_<Account, std::shared_ptr<Account>>(module, "Account")
+      .def(py::init([](std::optional<uint64_t> limit, bool has_booking) {
+        auto account = std::make_shared<Account>();
+        account->budget.limit = limit.value_or(kUnlimited);
+        account->has_booking = has_booking;
+        return account;
+      }))
+      .def("leave_room",
+           [](Account& account, uint64_t largest_headroom, double share, const Bookings& bookings) {
+             account.courtesy = {largest_headroom, share, [=] { return bookings.outstanding(); }};
+           })
+      .def("publish",
+           [](Account& account, int file, int64_t offset) {
+             Lock lock;
+             account.claim_file = file;
+             account.claim_offset = offset;
+           })
+      .def_property_readonly("held", locked<Account>([](auto& a) { return a.reserved; }))
+      .def_property_readonly("peak", locked<Account>([](auto& a) { return a.peak; }));
+
+  py::class_<Refusal> refusal(module, "Refusal");
+  py::enum_<Refusal::Cause>(refusal, "Cause")
+      .value("SESSION_LIMIT", Refusal::kSessionLimit)
+      .value("PROCESS_LIMIT", Refusal::kProcessLimit)
+      .value("GPU_FULL", Refusal::kGpuFull);
+  refusal.def_readonly("cause", &Refusal::cause)
+      .def_readonly("requested", &Refusal::requested)
+      .def_readonly("held", &Refusal::held)
+      .def_readonly("needed", &Refusal::needed);
+}
+
+void bind_model(py::module_& module) {
+  using Shared = std::shared_ptr<Model>;
+  py::class_<Model, Shared>(module, "ModelMemory")
+      .def(
+          py::init([](Gpu& gpu, std::shared_ptr<Account> account, bool pooled, bool one_at_a_time) {
+            return Shared(new Model{gpu, std::move(account), pooled, one_at_a_time});
+          }))
+      .def_property_readonly("refusal", locked<Model>([](auto& model) { return model.failure; }))
+      .def_property_readonly("has_run",
+                             locked<Model>([](auto& model) { return model.most_streams > 0; }))
+      .def_property_readonly("weights", locked<Model>([](auto& model) { return model.weights; }))
+      .def("load",
+           [](Shared model, py::handle function, uint64_t expected_weights, bool alone) {
+             Call call(std::move(model), Call::kLoad);
+             call.expected_weights = expected_weights;
+             call.alone = alone;
+             return perform(call, function, py::tuple(), true);
+           })
+      .def("run",
+           [](Shared model, py::handle function, const py::tuple& arguments, int64_t variant,
+              const py::list& shapes, bool alone, bool synchronises) {
+             Call call(std::move(model), Call::kRun);
+             call.alone = alone;
+             call.record.shape.variant = variant;
+             for (py::handle shape : shapes)
+               for (py::handle dimension : shape.cast<py::tuple>())
+                 call.record.shape.dimensions.push_back(dimension.cast<int64_t>());
+             return perform(call, function, arguments, synchronises);
+           })
+      .def("copy", [](Shared model, py::handle function, const py::tuple& arguments, bool alone) {
+        Call call(std::move(model), Call::kCopy);
+        call.alone = alone;
+        perform(call, function, arguments, false);
+        return std::pair(reinterpret_cast<uintptr_t>(call.upload.first), call.upload.second);
+      });
+}
+
+}  // namespace
+
+void bind_memory(py::module_& module) {
+  untrusted = PyErr_NewException("ortrocm._native.Untrusted", nullptr, nullptr);
+  module.attr("Untrusted") = py::handle(untrusted);
+  bind_account(module);
+  bind_gpu(module);
+  bind_model(module);
+}
+
+}  // namespace ortrocm

@@ -1,0 +1,10 @@
+// ortrocm._native. src/ortrocm/_native.pyi lists what it holds.
+#include "bindings.h"
+
+PYBIND11_MODULE(_native, module) {
+  ortrocm::bind_query(module);
+  ortrocm::bind_memory(module);
+  ortrocm::bind_hooks(module);
+  ortrocm::bind_leases(module);
+  ortrocm::bind_onnxruntime(module);
+}

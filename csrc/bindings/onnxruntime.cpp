@@ -1,0 +1,128 @@
+// What ONNX Runtime's C API can do and its Python module cannot: take an allocator of ours, and
+// copy a SessionOptions. memory/c_api.py checks the premises of this file before it uses it.
+#include <atomic>
+
+#include "../hooks/current_call.h"
+#include "../memory/gpu.h"
+#include "../memory/ort_api.h"
+#include "bindings.h"
+
+namespace ortrocm {
+namespace {
+
+const ort_api::SessionOptions* last_seen_options = nullptr;
+
+// In pybind11 2 and 3 alike, an instance starts with the pointer to its C++ object.
+template <class T>
+T*& wrapped_by(py::handle instance) {
+  return *reinterpret_cast<T**>(instance.ptr() + 1);
+}
+
+// The pool, as an OrtAllocator. Never destroyed: an OrtValue calls it whenever Python drops it.
+class PoolAllocator : ort_api::Allocator {
+ public:
+  PoolAllocator(memory::Gpu& gpu, int ordinal, bool has_vendors) : gpu_(gpu) {
+    using namespace ort_api;
+    allocate = [](Allocator* self, size_t size) { return of(self).take(size, false); };
+    reserve = [](Allocator* self, size_t size) { return of(self).take(size, true); };
+    free = [](Allocator* self, void* pointer) { of(self).give(pointer); };
+    info = [](const Allocator* self) -> const MemoryInfo* {
+      return static_cast<const PoolAllocator*>(self)->info_;
+    };
+    check(has_vendors
+              ? call(kCreateMemoryInfoV2, "Hip", kGpu, kAmd, ordinal, kDefaultMemory, size_t{0},
+                     kDeviceAllocator, &info_)
+              : call(kCreateMemoryInfo, "Hip", kDeviceAllocator, ordinal, kDefaultMemory, &info_));
+  }
+
+  // The allocator is registered only while the session initialises, so no other session finds it.
+  // `session` is the native one, on releases whose Python module has a private environment.
+  void initialize(py::handle function, const py::tuple& arguments, py::handle session) {
+    using namespace ort_api;
+    std::unique_ptr<Env, void (*)(Env*)> shared(nullptr, [](Env* env) { call(kReleaseEnv, env); });
+    Env* env = nullptr;
+    if (session.is_none()) {
+      check(call(kCreateEnv, kWarning, "", &env));
+      shared.reset(env);
+    } else {
+      // A PyInferenceSession is a vtable and then a pointer to the Environment, and an OrtEnv is
+      // just such a pointer (onnxruntime_pybind_state_common.h and ort_env.h, 1.17 to 1.22).
+      env = reinterpret_cast<Env*>(wrapped_by<void*>(session) + 1);
+    }
+    if (initializing_ == 0) check(call(kRegisterAllocator, env, static_cast<Allocator*>(this)));
+    ++initializing_;
+    auto result =
+        py::reinterpret_steal<py::object>(PyObject_Call(function.ptr(), arguments.ptr(), nullptr));
+    if (--initializing_ == 0)
+      if (Status* status = call(kUnregisterAllocator, env, info_)) call(kReleaseStatus, status);
+    if (!result) throw py::error_already_set();
+  }
+
+ private:
+  static PoolAllocator& of(Allocator* self) { return *static_cast<PoolAllocator*>(self); }
+
+  void* take(size_t size, bool scratch) {
+    return size ? gpu_.allocate(hooks::current_call, size, scratch) : nullptr;
+  }
+
+  // hipFree waits for the GPU, so it has no place in a destructor that may run anywhere. Python's
+  // main thread does it, between two statements.
+  void give(void* pointer) {
+    if (!pointer || !gpu_.free(hooks::current_call, pointer)) return;
+    if (!Py_IsInitialized() || sweep_is_due_.exchange(true)) return;
+    auto sweep = [](void* data) {
+      auto* self = static_cast<PoolAllocator*>(data);
+      self->sweep_is_due_ = false;
+      self->gpu_.sweep();
+      return 0;
+    };
+    if (Py_AddPendingCall(sweep, this) != 0) sweep_is_due_ = false;
+  }
+
+  memory::Gpu& gpu_;
+  ort_api::MemoryInfo* info_ = nullptr;
+  int initializing_ = 0;  // the GIL guards it
+  std::atomic<bool> sweep_is_due_{false};
+};
+
+}  // namespace
+
+void bind_onnxruntime(py::module_& module) {
+  using ort_api::SessionOptions;
+  py::class_<PoolAllocator, std::unique_ptr<PoolAllocator, py::nodelete>>(module, "PoolAllocator")
+      .def(py::init<memory::Gpu&, int, bool>())
+      .def("initialize", &PoolAllocator::initialize);
+
+  module.def("was_given_options", [](py::handle options) {
+    return ort_api::table && wrapped_by<SessionOptions>(options) == last_seen_options;
+  });
+  module.def("has_config_entry", [](py::handle options, const char* key) {
+    int found = 0;
+    ort_api::check(
+        call(ort_api::kHasSessionConfigEntry, wrapped_by<SessionOptions>(options), key, &found));
+    return found != 0;
+  });
+  // Points `shell` at a copy of `original`. Returns what restore_options needs.
+  module.def("copy_options", [](py::handle shell, py::handle original) {
+    SessionOptions* copy = nullptr;
+    ort_api::check(
+        call(ort_api::kCloneSessionOptions, wrapped_by<SessionOptions>(original), &copy));
+    return reinterpret_cast<uintptr_t>(std::exchange(wrapped_by<SessionOptions>(shell), copy));
+  });
+  module.def("restore_options", [](py::handle shell, uintptr_t own) {
+    auto* copy =
+        std::exchange(wrapped_by<SessionOptions>(shell), reinterpret_cast<SessionOptions*>(own));
+    call(ort_api::kReleaseSessionOptions, copy);
+  });
+}
+
+}  // namespace ortrocm
+
+// The Python module exports no OrtGetApiBase, but hands it to a library of custom operators.
+extern "C" __attribute__((visibility("default"))) ortrocm::ort_api::Status* RegisterCustomOps(
+    const ortrocm::ort_api::SessionOptions* options, const ortrocm::ort_api::Base* base) {
+  constexpr uint32_t kOldestApi = 17;
+  ortrocm::ort_api::table = base->get_api(kOldestApi);
+  ortrocm::last_seen_options = options;
+  return nullptr;
+}

@@ -1,0 +1,124 @@
+#include "loaded_library.h"
+
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "../query/shared_library.h"
+
+namespace ortrocm {
+
+LoadedLibrary::LoadedLibrary(const dl_phdr_info& info)
+    : path_(info.dlpi_name),
+      base_(info.dlpi_addr),
+      segments_(info.dlpi_phdr, info.dlpi_phdr + info.dlpi_phnum) {}
+
+std::vector<LoadedLibrary> LoadedLibrary::all() {
+  std::vector<LoadedLibrary> libraries;
+  auto add = [](dl_phdr_info* info, size_t, void* found) {
+    if (*info->dlpi_name) static_cast<decltype(libraries)*>(found)->push_back(LoadedLibrary(*info));
+    return 0;
+  };
+  dl_iterate_phdr(add, &libraries);
+  return libraries;
+}
+
+uint64_t LoadedLibrary::generation() {
+  uint64_t changes = 0;
+  auto read = [](dl_phdr_info* info, size_t, void* out) {
+    *static_cast<uint64_t*>(out) = info->dlpi_adds + info->dlpi_subs;
+    return 1;
+  };
+  dl_iterate_phdr(read, &changes);
+  return changes;
+}
+
+std::string_view LoadedLibrary::file_name() const {
+  return std::string_view(path_).substr(path_.rfind('/') + 1);
+}
+
+void* LoadedLibrary::target_of(const char* function) const {
+  auto found = slots(function);
+  return found.empty() ? nullptr : target_in(found.front(), function);
+}
+
+void LoadedLibrary::redirect(const char* function, void* from, void* to) const {
+  for (void** slot : slots(function))
+    if (target_in(slot, function) == from) store(slot, to);
+}
+
+void LoadedLibrary::reexport(const char* function, void* from, void* to) {
+  Dl_info info;
+  ElfW(Sym)* symbol = nullptr;
+  if (!dladdr1(from, &info, reinterpret_cast<void**>(&symbol), RTLD_DL_SYMENT)) return;
+  if (!symbol || strcmp(info.dli_sname, function)) return;
+  for (const auto& library : all()) {
+    if (!library.in_segment(PT_LOAD, 0, symbol)) continue;
+    // The loader adds the load address to a symbol's value, and the sum may wrap around.
+    uintptr_t value = reinterpret_cast<uintptr_t>(to) - library.base_;
+    library.store(reinterpret_cast<void**>(&symbol->st_value), reinterpret_cast<void*>(value));
+  }
+}
+
+void LoadedLibrary::store(void** place, void* value) const {
+  const uintptr_t page_size = sysconf(_SC_PAGESIZE);
+  auto* page = reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(place) & -page_size);
+  // The loader write-protects the pages whose last byte lies in the RELRO segment.
+  bool locked =
+      !in_segment(PT_LOAD, PF_W, place) || in_segment(PT_GNU_RELRO, 0, page + page_size - 1);
+  int access = PROT_READ | (in_segment(PT_LOAD, PF_X, place) ? PROT_EXEC : 0);
+  if (locked && mprotect(page, page_size, access | PROT_WRITE) != 0) return;
+  __atomic_store_n(place, value, __ATOMIC_RELEASE);
+  if (locked) mprotect(page, page_size, access);
+}
+
+// Waits until another thread has finished loading the library, and keeps it loaded.
+void* LoadedLibrary::pin() const { return dlopen(path_.c_str(), RTLD_LAZY | RTLD_NOLOAD); }
+
+std::vector<void**> LoadedLibrary::slots(const char* function) const {
+  if (!pin()) return {};
+  uintptr_t tags[DT_JMPREL + 1] = {};
+  for (const auto& segment : segments_) {
+    if (segment.p_type != PT_DYNAMIC) continue;
+    for (auto* entry = reinterpret_cast<ElfW(Dyn)*>(base_ + segment.p_vaddr); entry->d_tag; ++entry)
+      if (entry->d_tag > 0 && entry->d_tag <= DT_JMPREL) tags[entry->d_tag] = entry->d_un.d_val;
+  }
+  // glibc adds the load address to these entries, unless the segment is read-only.
+  auto address = [&](int tag) { return tags[tag] < base_ ? base_ + tags[tag] : tags[tag]; };
+  auto* symbols = reinterpret_cast<const ElfW(Sym)*>(address(DT_SYMTAB));
+  auto* names = reinterpret_cast<const char*>(address(DT_STRTAB));
+
+  std::vector<void**> found;
+  for (auto [table, size] : {std::pair{DT_JMPREL, DT_PLTRELSZ}, std::pair{DT_RELA, DT_RELASZ}}) {
+    auto* entries = reinterpret_cast<const ElfW(Rela)*>(address(table));
+    for (size_t i = 0; i < tags[size] / sizeof *entries; ++i) {
+      const auto& symbol = symbols[ELF64_R_SYM(entries[i].r_info)];
+      auto* slot = reinterpret_cast<void**>(base_ + entries[i].r_offset);
+      if (symbol.st_name && symbol.st_shndx == SHN_UNDEF &&
+          !strcmp(names + symbol.st_name, function) && in_segment(PT_LOAD, PF_W, slot))
+        found.push_back(slot);
+    }
+  }
+  return found;
+}
+
+void* LoadedLibrary::target_in(void** slot, const char* function) const {
+  void* target = __atomic_load_n(slot, __ATOMIC_ACQUIRE);
+  if (!in_segment(PT_LOAD, PF_X, target)) return target;
+  // A lazy slot points back into its library until the first call. Search as the loader will.
+  void* global = global_symbol(function);
+  return global ? global : loaded_symbol(path_.c_str(), function);
+}
+
+bool LoadedLibrary::in_segment(uint32_t type, uint32_t flags, const void* address) const {
+  uintptr_t offset = reinterpret_cast<uintptr_t>(address) - base_;
+  for (const auto& segment : segments_)
+    if (segment.p_type == type && (segment.p_flags & flags) == flags &&
+        offset - segment.p_vaddr < segment.p_memsz)
+      return true;
+  return false;
+}
+
+}  // namespace ortrocm

@@ -1,0 +1,73 @@
+// Two words are used throughout. Bytes are *reserved* once the driver has handed them out, and
+// *allocated* while a tensor lives in them.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <map>
+
+#include "layout.h"
+
+namespace ortrocm::memory {
+
+constexpr uint64_t kUnlimited = UINT64_MAX;
+
+constexpr uint64_t less(uint64_t bytes, uint64_t taken) { return bytes - std::min(bytes, taken); }
+
+// A cap. Bytes are booked before the driver is asked, so that threads cannot overshoot together.
+struct Budget {
+  uint64_t limit = kUnlimited;
+  uint64_t booked = 0;  // reserved, or about to be
+
+  uint64_t room() const { return less(limit, booked); }
+};
+
+// What a session leaves free on the GPU for others.
+struct Courtesy {
+  uint64_t largest_headroom;
+  double headroom_share;
+  std::function<uint64_t()> others_bookings;  // it reads files, so call it without the lock
+};
+
+// Why an allocation was refused, and the figures at that moment.
+struct Refusal {
+  enum Cause { kSessionLimit, kProcessLimit, kGpuFull };
+
+  Cause cause;
+  uint64_t requested;
+  uint64_t held;
+  uint64_t needed = 0;  // what the call cannot do without, even alone on a fresh model; or 0
+};
+
+struct Block;
+
+// One session's memory on one GPU. It outlives the session for as long as any of that memory does.
+struct Account {
+  Budget budget;
+  std::optional<Courtesy> courtesy;
+  bool has_booking = false;  // other processes leave its whole limit alone
+  bool closed = false;       // its blocks go back to the driver as soon as they are idle
+
+  uint64_t reserved = 0, peak = 0;
+  uint64_t idle = 0;  // the part of `reserved` that is in idle blocks
+
+  // Where other processes read `reserved`: a descriptor of the claim, and the offset in it.
+  int claim_file = -1;
+  int64_t claim_offset = 0;
+
+  // For the pool.
+  Layouts layouts;
+  std::multimap<size_t, Block*> shared_blocks;  // by their largest gap
+
+  // For taking turns: the most that one run has allocated, and what libraries keep for each stream.
+  std::optional<uint64_t> largest_run;
+  uint64_t cost_of_a_stream = 0;
+
+  // What its own limit leaves, if its idle blocks went back.
+  uint64_t room() const { return less(budget.limit, budget.booked - idle); }
+
+  void set_reserved(uint64_t bytes);
+};
+
+}  // namespace ortrocm::memory

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+
+namespace ortrocm::memory {
+
+// ROCr takes memory from the kernel in whole pages of this size. Smaller requests share one, and
+// the tail of a larger one is never used (simple_heap.h, ROCm 6.3 and 7.2).
+constexpr size_t kPage = size_t{2} << 20;
+
+constexpr size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+// One GPU's driver. It is never called with the lock held: hipFree waits for every stream.
+class Driver {
+ public:
+  virtual ~Driver() = default;
+
+  // Returns HIP's status.
+  virtual int allocate(void** pointer, size_t size) = 0;
+  virtual void free(void* pointer) = 0;
+
+  // Waits for all of the GPU's streams. False if that failed.
+  virtual bool synchronize() = 0;
+
+  // Empty if no source can tell.
+  virtual std::optional<uint64_t> free_bytes() = 0;
+
+  // Runs work that may wait for other threads, and lets those threads have the GIL meanwhile.
+  virtual void blocking(const std::function<void()>& work) { work(); }
+};
+
+}  // namespace ortrocm::memory

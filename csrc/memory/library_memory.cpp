@@ -1,0 +1,66 @@
+#include "library_memory.h"
+
+#include "../vendor_api.h"
+#include "gpu.h"
+
+namespace ortrocm::memory {
+
+int LibraryMemory::allocate(Lock& lock, Call& call, void** pointer, size_t size,
+                            const std::function<int()>& allocate) {
+  Supply& supply = call.model->gpu.supply;
+  Account& account = call.account();
+  uint64_t charge = round_up(std::min<uint64_t>(size, kUnlimited / 4), kPage);
+  Grant grant = supply.book(lock, account, charge, allocate);
+  if (grant.refusal) grant.refusal->requested = size;
+  call.set_refusal(grant.refusal);
+  if (grant.status != hip_api::kSuccess) return grant.status;
+
+  // HIP has given the address out again, so it was freed by a library that the hooks do not see.
+  if (auto stale = untrack(*pointer)) stale->supply->refund(*stale->account, stale->size);
+
+  // The driver aligns each page to its size, so a small allocation's address tells its page.
+  auto start = reinterpret_cast<uintptr_t>(*pointer);
+  if (size < kPage) start -= start % kPage;
+  if (pages_.count(start)) {
+    supply.refund(account, charge);
+  } else if (call.kind != Call::kLoad) {
+    call.taken_by_libraries += charge;
+    call.model->kept_by_libraries += charge;
+  }
+  track(*pointer, start, {&supply, call.model->account, charge, 0});
+  return grant.status;
+}
+
+int LibraryMemory::free(Lock& lock, Call* call, void* pointer, const std::function<int()>& free) {
+  auto tracked = starts_.find(pointer);
+  uintptr_t start = tracked == starts_.end() ? 0 : tracked->second;
+  // First, because another thread may get the same address as soon as it is free.
+  auto emptied = untrack(pointer);
+  int status = lock.released(free);
+  if (!emptied) return status;
+  if (status != hip_api::kSuccess) {
+    track(pointer, start, *emptied);
+    return status;
+  }
+  emptied->supply->refund(*emptied->account, emptied->size);
+  if (call) call->model->kept_by_libraries = less(call->model->kept_by_libraries, emptied->size);
+  return status;
+}
+
+void LibraryMemory::track(void* pointer, uintptr_t start, Pages pages) {
+  auto [entry, is_new] = pages_.emplace(start, pages);
+  if (is_new) pages.account->set_reserved(pages.account->reserved + pages.size);
+  ++entry->second.allocations;
+  starts_[pointer] = start;
+}
+
+// Returns the pages if they are now empty. They count against the limits until they are refunded.
+std::optional<LibraryMemory::Pages> LibraryMemory::untrack(void* pointer) {
+  auto start = starts_.extract(pointer);
+  if (!start || --pages_.at(start.mapped()).allocations > 0) return std::nullopt;
+  Pages pages = std::move(pages_.extract(start.mapped()).mapped());
+  pages.account->set_reserved(pages.account->reserved - pages.size);
+  return pages;
+}
+
+}  // namespace ortrocm::memory

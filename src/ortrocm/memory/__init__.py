@@ -1,0 +1,1 @@
+"""Within this process: session and process limits, the allocator, and out-of-memory errors."""

@@ -1,0 +1,78 @@
+"""Two things that ONNX Runtime's C API can do and its Python module cannot: take our allocator, and
+copy a SessionOptions. csrc/bindings/onnxruntime.cpp is the other half."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import onnxruntime
+
+from ortrocm import _native
+from ortrocm.errors import ProviderError
+
+VERSION = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
+USE_ENV_ALLOCATORS = "session.use_env_allocators"
+
+
+@functools.cache
+def obstacle() -> str | None:
+    """Why the C API cannot be used, or None. The other functions here need None."""
+    if VERSION < (1, 17):
+        return "ONNX Runtime is older than 1.17"
+    options = onnxruntime.SessionOptions()
+    try:
+        options.register_custom_ops_library(_native.__file__)
+    except Exception as error:
+        return f"ONNX Runtime does not hand over its C API: {error}"
+    # The library was told where these options are, which shows how the Python object points there.
+    return None if _native.was_given_options(options) else "its Python objects are laid out anew"
+
+
+class OptionsCopy(onnxruntime.SessionOptions):  # type: ignore[misc]
+    """A SessionOptions whose C++ object is swapped for a copy of another's."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self._original = original  # the copy may point into it, as at a selection delegate
+        self._own = _native.copy_options(self, original)
+
+    def set_provider_selection_policy_delegate(self, delegate: Any) -> None:
+        # The Python module keeps the delegate beyond the end of what the C API has copied.
+        raise ProviderError("These options are a copy. Set the delegate on a new SessionOptions.")
+
+    def __del__(self, restore: Callable[..., None] = _native.restore_options) -> None:
+        if hasattr(self, "_own"):
+            restore(self, self._own)
+
+
+def config_entry(options: Any, key: str) -> str | None:
+    # Stock says "not set" by a C++ exception, which may take the loader's lock with the GIL held.
+    if not obstacle() and not _native.has_config_entry(options, key):
+        return None
+    try:
+        return str(options.get_session_config_entry(key))
+    except RuntimeError:
+        return None
+
+
+def ask_for_allocator(options: Any) -> None:
+    """Changes the options, so pass a copy."""
+    if config_entry(options, USE_ENV_ALLOCATORS) != "1":
+        options.add_session_config_entry(USE_ENV_ALLOCATORS, "1")
+    options.enable_mem_pattern = False  # a pattern takes a second block, on top of our layout's
+
+
+def initialize_with_allocator(
+    native: Any, arguments: tuple[Any, ...], gpu_memory: _native.GpuMemory, device_index: int
+) -> None:
+    """`initialize_session`, for a session whose options have been through `ask_for_allocator`."""
+    # Up to 1.22 the Python module has an environment of its own, which only a session points to.
+    environment_of = native if VERSION < (1, 23) else None
+    _allocator(gpu_memory, device_index).initialize(
+        native.initialize_session, arguments, environment_of
+    )
+
+
+@functools.cache
+def _allocator(gpu_memory: _native.GpuMemory, device_index: int) -> _native.PoolAllocator:
+    return _native.PoolAllocator(gpu_memory, device_index, VERSION >= (1, 23))

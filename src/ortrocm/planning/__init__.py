@@ -1,1 +1,0 @@
-"""Which GPU does a session get, and how many bytes?"""

@@ -1,0 +1,36 @@
+"""The MIGraphX provider that is built into ONNX Runtime."""
+
+from typing import Any
+
+from ortrocm import installation
+from ortrocm._native import Manner
+from ortrocm.hardware.device import Device
+from ortrocm.providers.options import MIGRAPHX, MIGRAPHX_CACHE_FOLDER, Options, without_quotes
+from ortrocm.providers.provider import Provider
+
+
+class Migraphx(Provider):
+    name = MIGRAPHX
+    library = installation.MIGRAPHX_PROVIDER_FILE
+    hooked = ((library, Manner.PROVIDER), ("libmigraphx", Manner.COMPILER))
+    compiles_for_each_shape = True
+
+    def allocator_obstacle(self, given: Options) -> str | None:
+        from ortrocm.memory.c_api import VERSION
+
+        return "MIGraphX takes no other before ONNX Runtime 1.23" if VERSION < (1, 23) else None
+
+    def correct_report(self, reported: Options, limit: int | None) -> None:
+        if MIGRAPHX_CACHE_FOLDER in reported:
+            reported[MIGRAPHX_CACHE_FOLDER] = without_quotes(reported[MIGRAPHX_CACHE_FOLDER])
+        if limit and "migraphx_mem_limit" in reported:
+            reported["migraphx_mem_limit"] = str(limit)
+
+    def caveat(self, device: Device, session_options: Any) -> str | None:
+        # It runs on the thread's current GPU, which is 0 on the threads that ONNX Runtime starts.
+        if device.index and session_options.execution_mode.name == "ORT_PARALLEL":
+            return (
+                f"With ORT_PARALLEL, MIGraphX runs on GPU 0 and not on {device}. Use "
+                "ORT_SEQUENTIAL, or make that GPU device 0 with `ortrocm run --device`."
+            )
+        return None

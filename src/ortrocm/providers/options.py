@@ -1,0 +1,123 @@
+"""The providers' options, and how one provider's are said to another."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ortrocm.settings import LIMIT_OPTIONS
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+ROCM = "ROCMExecutionProvider"
+MIGRAPHX = "MIGraphXExecutionProvider"
+
+Options = dict[str, str]
+
+_CUDA_AND_ROCM = """
+    device_id gpu_mem_limit arena_extend_strategy do_copy_in_default_stream
+    has_user_compute_stream user_compute_stream
+    gpu_external_alloc gpu_external_free gpu_external_empty_cache
+    tunable_op_enable tunable_op_tuning_enable tunable_op_max_tuning_duration_ms
+"""
+_CUDA = """
+    cudnn_conv_algo_search cudnn_conv_use_max_workspace cudnn_conv1d_pad_to_nc1d enable_cuda_graph
+    enable_skip_layer_norm_strict_mode prefer_nhwc use_ep_level_unified_stream use_tf32
+    fuse_conv_bias sdpa_kernel
+"""
+_ROCM = "miopen_conv_exhaustive_search miopen_conv_use_max_workspace enable_hip_graph"
+_MIGRAPHX = """
+    device_id migraphx_mem_limit migraphx_arena_extend_strategy migraphx_exhaustive_tune
+    migraphx_fp16_enable migraphx_bf16_enable migraphx_fp8_enable migraphx_int8_enable
+    migraphx_int8_calibration_table_name migraphx_int8_use_native_calibration_table
+    migraphx_model_cache_dir
+    migraphx_external_alloc migraphx_external_free migraphx_external_empty_cache
+"""
+_NAMES = {
+    CUDA: frozenset((_CUDA_AND_ROCM + _CUDA).split()),
+    ROCM: frozenset((_CUDA_AND_ROCM + _ROCM).split()),
+    MIGRAPHX: frozenset(_MIGRAPHX.split()),
+}
+_ALL_NAMES = frozenset().union(*_NAMES.values())
+# cudnn_conv_algo_search has no counterpart: its EXHAUSTIVE is a default, MIOpen's takes minutes.
+_SYNONYMS = (
+    {"cudnn_conv_use_max_workspace", "miopen_conv_use_max_workspace"},
+    {"enable_cuda_graph", "enable_hip_graph"},
+)
+MIGRAPHX_CACHE_FOLDER = "migraphx_model_cache_dir"
+_SETTINGS = ("device_id", *LIMIT_OPTIONS)
+
+
+class _AnyName:
+    def __contains__(self, name: str) -> bool:
+        return True
+
+
+def normalised(providers: Any, provider_options: Any) -> dict[str, Options]:
+    """A copy of the request, checked by ONNX Runtime's own rules."""
+    from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
+
+    providers = [providers] if isinstance(providers, str) else providers
+    names, values = check_and_normalize_provider_args(providers, provider_options, _AnyName())
+    # ONNX Runtime has made text of each value. A setting of None is one that was not set.
+    return {
+        name: {k: v for k, v in options.items() if not (k in _SETTINGS and v == "None")}
+        for name, options in zip(names, values, strict=True)
+    }
+
+
+def translate(options: Mapping[str, str], provider: str) -> tuple[Options, list[str]]:
+    """The options in `provider`'s terms, and what was changed.
+
+    A name that no table has is kept: releases add options, so the provider is the judge.
+    """
+    translated, changes = {}, []
+    for name, value in options.items():
+        synonyms = next((group for group in _SYNONYMS if name in group), set())
+        if name in _NAMES[provider] or name not in _ALL_NAMES:
+            translated[name] = without_quotes(value) if name == MIGRAPHX_CACHE_FOLDER else value
+        elif name in _SETTINGS and provider != CUDA:
+            translated[name] = value
+        elif counterpart := next(iter(synonyms & _NAMES[provider]), None):
+            translated[counterpart] = value
+            changes.append(f"{name} becomes {counterpart}")
+        else:
+            changes.append(f"{name} is dropped")
+    return translated, changes
+
+
+def without_settings(options: Mapping[str, str]) -> Options:
+    return {name: value for name, value in options.items() if name not in _SETTINGS}
+
+
+def is_on(value: str | None) -> bool:
+    return value is not None and value.lower() not in ("", "0", "false")
+
+
+def option_error(error: Exception, providers: Mapping[str, Options]) -> ValueError | None:
+    """The user's mistake, if that is why a provider refused to start."""
+    match = re.search(
+        r'(Unknown provider option:|Failed to parse provider option) "(.*?)"', str(error)
+    )
+    provider = next((p for p, options in providers.items() if match and match[2] in options), None)
+    if not match or provider not in (ROCM, MIGRAPHX) or match[2] in _SETTINGS:
+        return None
+    name = match[2]
+    if match[1].startswith("Failed"):
+        wanted = "kNextPowerOfTwo or kSameAsRequested" if "strategy" in name else "a number, 0 or 1"
+        return ValueError(
+            f"{provider} cannot read {name}={providers[provider][name]!r}. Give {wanted}."
+        )
+    close = difflib.get_close_matches(name, _ALL_NAMES - {name}, n=1)
+    return ValueError(
+        f"{provider} has no option {name!r}."
+        + (f" Did you mean {close[0]!r}?" if close else "")
+        + f" Its options are: {', '.join(sorted(_NAMES[provider] - {name}))}."
+    )
+
+
+def without_quotes(path: str) -> str:
+    """MIGraphX reports a path as C++ prints one: in quotes, with escapes."""
+    if len(path) >= 2 and path[0] == path[-1] == '"':
+        return re.sub(r"\\(.)", r"\1", path[1:-1])
+    return path

@@ -1,0 +1,294 @@
+"""Makes a session, top to bottom: its providers, its GPU, its limit, its allocator, its model."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import onnxruntime
+from onnxruntime.capi import _pybind_state
+
+from ortrocm import _native, settings
+from ortrocm.errors import (
+    NoDeviceError,
+    OrtRocmError,
+    OutOfMemoryError,
+    ProbeError,
+    ProviderError,
+    warn,
+)
+from ortrocm.hardware import hip, libraries
+from ortrocm.hardware.device import Device, parse_device
+from ortrocm.hardware.discovery import survey
+from ortrocm.hardware.memory import MemoryInfo, memory_info
+from ortrocm.memory import c_api, out_of_memory
+from ortrocm.memory.account import SessionAccount
+from ortrocm.memory.budget import compute_budget
+from ortrocm.memory.plan import Plan
+from ortrocm.providers import options
+from ortrocm.providers.choice import HOST_PROVIDERS, Choice, choose
+from ortrocm.providers.options import CPU, Options
+from ortrocm.providers.trial import Trials, loading_problem
+from ortrocm.session import cpu_fallback, enforcement, metadata, registry
+from ortrocm.session.cpu_fallback import GpuUnavailable
+from ortrocm.session.loaded_model import LoadedModel, Stock
+from ortrocm.session.model_source import ModelSource
+from ortrocm.session.owner import GpuOwner, Owner
+from ortrocm.session.recipe import Recipe
+from ortrocm.settings import Keywords, Settings, session_settings
+from ortrocm.sharing import admission
+from ortrocm.sharing.admission import Admission
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller of InferenceSession or set_providers has asked for."""
+
+    model: str | bytes
+    options: Any
+    providers: dict[str, Options]
+    keywords: Keywords
+    disabled_optimizers: set[str]
+    read_config_from_model: bool
+    may_fall_back: bool
+
+
+def create(request: Request, replaced: Owner | None = None) -> Owner:
+    attached = not request.providers and _has_providers(request.options)
+    choice = Choice({}) if attached else _choose(request.providers)
+    wanted = session_settings(request.keywords, choice.amd_options)
+    for_cpu = not (attached or choice.lacking or choice.accelerators)
+    _check_settings(wanted, request.keywords, for_cpu)
+    try:
+        if choice.lacking:
+            raise GpuUnavailable(choice.lacking)
+        with _start_failures(choice, request.may_fall_back and not for_cpu):
+            if choice.amd:
+                return _create_on_amd(request, choice, wanted, replaced)
+            owner = create_unmanaged(request, choice.providers)
+        # Options that lead to the CPU have asked for it, by a policy or a device.
+        on_cpu_by_choice = for_cpu or (attached and not wanted.require_gpu)
+        if owner.plan.provider != CPU or not on_cpu_by_choice:
+            _check_foreign(owner.plan.provider, wanted)
+        return owner
+    except GpuUnavailable as unavailable:
+        reason, kind, cause = str(unavailable), unavailable.kind, unavailable.__cause__
+
+    names = fallback_providers(choice.providers) if cause else [CPU]
+    if wanted.require_gpu and names == [CPU]:
+        raise kind(f"require_gpu is set, but {reason}") from cause
+    owner = create_unmanaged(request, {n: request.providers.get(n, {}) for n in names}, reason)
+    cpu_fallback.announce(owner.plan.provider, reason, wanted.require_gpu)
+    return owner
+
+
+def create_unmanaged(request: Request, providers: dict[str, Options], reason: str = "") -> Owner:
+    """On the CPU, or a provider that ortrocm passes through. `reason`: why it is not as asked."""
+    stock = object.__new__(Stock)
+    path, content = (
+        (request.model, None) if isinstance(request.model, str) else (None, request.model)
+    )
+    vars(stock).update(
+        _model_path=path,
+        _model_bytes=content,
+        _sess_options=request.options,
+        _read_config_from_model=request.read_config_from_model,
+        _enable_fallback=False,  # stock's prints and moves to the CPU; ours warns or raises
+    )
+    names, values = list(providers) or None, list(providers.values()) or None
+    stock._create_inference_session(names, values, request.disabled_optimizers)
+    vars(stock).update(metadata.copies(stock._sess))
+    provider = next((name for name in stock._providers if name not in HOST_PROVIDERS), CPU)
+    steps = (f"not as asked: {reason}",) if reason else ()
+    return Owner(LoadedModel(stock), Plan(provider, None, None, None, False, steps))
+
+
+def fallback_providers(providers: Any) -> list[str]:
+    """As in stock, TensorRT falls back on CUDA if that was asked for too."""
+    has_tensorrt = any("tensorrt" in name.lower() for name in providers)
+    return [options.CUDA, CPU] if has_tensorrt and options.CUDA in providers else [CPU]
+
+
+def _has_providers(session_options: Any) -> bool:
+    return hasattr(session_options, "has_providers") and bool(session_options.has_providers())
+
+
+def _choose(requested: dict[str, Options]) -> Choice:
+    built_in = _pybind_state.get_available_providers()  # patch() can change the public one
+    return choose(requested, built_in, plugins() if requested.keys() - built_in else [])
+
+
+def plugins() -> list[str]:
+    return [device.ep_name for device in getattr(onnxruntime, "get_ep_devices", list)()]
+
+
+def _check_settings(wanted: Settings, keywords: Keywords, for_cpu: bool) -> None:
+    """Mistakes are refused on every machine, not only on those with a GPU."""
+    if wanted.names_device:
+        parse_device(wanted.device, wanted.device_setting)
+    if for_cpu and keywords.require_gpu is not None and wanted.require_gpu:
+        raise ProviderError("require_gpu=True contradicts `providers`, which asks for the CPU.")
+    if wanted.reserve and not wanted.limit.explicit and not for_cpu:
+        setting = "ORTROCM_RESERVE" if keywords.reserve is None else "reserve"
+        raise ValueError(f'{setting} books the memory_limit, so give one, like "6GiB" or "25%".')
+    if wanted.reserve_timeout and not wanted.reserve:
+        log.warning("reserve_timeout has no effect without reserve=True")
+
+
+@contextlib.contextmanager
+def _start_failures(choice: Choice, may_fall_back: bool) -> Iterator[None]:
+    """A provider that fails to start raises RuntimeError; a bad model raises other classes."""
+    try:
+        yield
+    except OrtRocmError:
+        raise
+    except RuntimeError as error:
+        if mistake := options.option_error(error, choice.providers):
+            raise mistake from error
+        if not may_fall_back:
+            raise
+        names = ", ".join(choice.accelerators) or "the provider"
+        raise GpuUnavailable(
+            f"{names} failed to start. Check that the driver and its libraries are the releases "
+            f"that this ONNX Runtime was built for. It said: {str(error).strip()}"
+        ) from error
+
+
+def _check_foreign(provider: str, wanted: Settings) -> None:
+    if provider == CPU:
+        raise GpuUnavailable(
+            "ONNX Runtime could not start the provider; its log names what is missing."
+        )
+    ignored = [wanted.limit.setting] * wanted.limit.explicit
+    ignored += [wanted.device_setting] * (wanted.device is not None)
+    ignored += ["reserve"] * wanted.reserve
+    if ignored:
+        warn(f"{' and '.join(ignored)} cannot be applied to {provider}. Use its own options.")
+
+
+def _create_on_amd(
+    request: Request, choice: Choice, wanted: Settings, replaced: Owner | None
+) -> Owner:
+    _start_hip(choice, wanted)
+    session_options = request.options or onnxruntime.SessionOptions()
+    if not isinstance(session_options, onnxruntime.SessionOptions):
+        raise TypeError(f"sess_options must be a SessionOptions, not {session_options!r}.")
+    if not c_api.obstacle():
+        session_options = c_api.OptionsCopy(session_options)  # the caller may go on changing theirs
+    source = ModelSource(request.model, session_options)
+    admitted = _admit(wanted, source.size, replaced)
+    try:
+        device = admitted.gpu.device
+        log.debug(
+            "%s goes on %s (%s=%r)",
+            source.name or "A model",
+            device,
+            wanted.device_setting,
+            wanted.device,
+        )
+        trials = Trials(
+            choice.amd, admitted.gpu, getattr(session_options, "use_per_session_threads", True)
+        )
+        if problem := trials.load(guarded=settings.guard_enabled()):
+            raise GpuUnavailable(problem)
+        for caveat in filter(None, (p.caveat(device, session_options) for p in choice.amd)):
+            warn(caveat)
+
+        memory = _read_memory(device)
+        budget = compute_budget(
+            wanted.limit, memory, promised=admitted.promised, booked=admitted.booked
+        )
+        log.debug("On %s, %s", device, budget.steps[-1])
+        means = enforcement.decide(choice, wanted, trials, session_options, source.outline)
+        enforced, steps = means.report(budget, memory)
+
+        providers = dict(choice.providers)
+        arena_limit = None if means.guarded or means.pooled else budget.cap
+        providers.update(
+            (p.name, p.attach(providers[p.name], device, arena_limit)) for p in choice.amd
+        )
+        recipe = Recipe(
+            source,
+            session_options,
+            providers,
+            choice.amd,
+            request.disabled_optimizers,
+            request.read_config_from_model,
+            SessionAccount(admitted, budget, memory, means.guarded),
+            means.pooled,
+            means.trimmable_arena,
+        )
+        name = choice.amd[0].name
+        owner = GpuOwner(
+            recipe, Plan(name, device, memory, budget.limit, enforced, (*budget.steps, *steps))
+        )
+    except BaseException:
+        admitted.release()
+        raise
+    hip.library().clear_error()  # without the guard, the provider's own failed query leaves one
+    if name not in owner.attributes["_providers"]:
+        owner.close()
+        raise GpuUnavailable(f"ONNX Runtime left {name} out; its log says why.")
+    return owner
+
+
+def _start_hip(choice: Choice, wanted: Settings) -> None:
+    if hip.forked():
+        raise ProviderError(f"Cannot make a GPU session: {hip.FORKED}. {hip.FORK_ADVICE}")
+    has_hip = libraries.load_providers_hip()
+    found = survey()
+    if not found.gpus:
+        # Programs written for one GPU pass device_id 0 without meaning a particular one.
+        any_gpu = wanted.auto_device or (wanted.device_setting, wanted.device) == ("device_id", "0")
+        if wanted.device is not None and not any_gpu:
+            found.find(wanted.device, wanted.device_setting)
+        raise GpuUnavailable(found.describe(), NoDeviceError)
+    if not has_hip:
+        raise GpuUnavailable(loading_problem(choice.amd[0]))
+    try:
+        hip.start()  # the ROCm provider aborts the process if it is loaded while HIP finds no GPU
+    except _native.Failure as failure:
+        raise GpuUnavailable(
+            f"the kernel lists a GPU, but HIP does not start: {failure}. Check that this ROCm "
+            f"release supports {found.devices[0].arch} and the loaded amdgpu driver."
+        ) from None
+
+
+def _admit(wanted: Settings, model_size: int, replaced: Owner | None) -> Admission:
+    if wanted.auto_device:
+        gpus = admission.candidates()
+    elif wanted.device is None:
+        gpus = admission.candidates()[:1]
+    else:
+        gpus = [survey().find(wanted.device, wanted.device_setting)]
+    sessions = registry.open_sessions().values() if len(gpus) > 1 else ()
+    home = {session.account.device.index for session in sessions}
+    # The old claim stays until the new model is there, so a booking never lapses.
+    old_claim = replaced.account.admission if isinstance(replaced, GpuOwner) else None
+    request = admission.Request(gpus, wanted.limit, model_size, home, replaces=old_claim)
+    try:
+        admitted = (
+            admission.reserve(request, wanted.reserve_timeout)
+            if wanted.reserve
+            else admission.admit(request)
+        )
+    except OutOfMemoryError as refusal:
+        error = out_of_memory.create(str(refusal))
+        vars(error).update(vars(refusal))
+        raise error from None
+    if admitted.problems and wanted.auto_device:
+        warn(admitted.caveat)
+    elif admitted.problems:  # with no ledger at all, nobody has a booking that this one could take
+        log.log(logging.WARNING if admitted.holding else logging.INFO, "%s", admitted.caveat)
+    return admitted
+
+
+def _read_memory(device: Device) -> MemoryInfo | None:
+    try:
+        return memory_info(device)
+    except ProbeError as error:
+        warn(f"{error}\nThe session has no limit unless memory_limit gives one in bytes.")
+        return None

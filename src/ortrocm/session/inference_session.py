@@ -1,0 +1,280 @@
+"""The drop-in InferenceSession."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from onnxruntime.capi import _pybind_state
+from onnxruntime.capi._pybind_state import EPFail
+
+from ortrocm.errors import ProviderError
+from ortrocm.hardware.device import Device
+from ortrocm.memory.plan import MemoryUsage, Plan
+from ortrocm.providers.options import CPU, normalised
+from ortrocm.session import cpu_fallback, create, io_binding, run_async, runs
+from ortrocm.session.lifecycle import Lifecycle
+from ortrocm.session.loaded_model import LoadedModel, Stock
+from ortrocm.session.owner import Owner
+from ortrocm.settings import Keywords, session_settings
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+Providers = Sequence[str | tuple[str, dict[Any, Any]]] | None
+ProviderOptions = Sequence[dict[Any, Any]] | None
+
+_STOCK_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+
+
+def _native_view(name: str) -> property:
+    """ONNX Runtime stores these, but each would keep the native session, and its memory, alive."""
+    return property(lambda session: getattr(session._sess, name), lambda session, value: None)
+
+
+class InferenceSession(Stock):  # type: ignore[misc]
+    """onnxruntime.InferenceSession, on the right AMD GPU and within a memory limit.
+
+    memory_limit: bytes, a size ("6GiB"), a share of the GPU ("50%", 0.5), "auto" or "none".
+    device: an index, PCI address, UUID or Device, or "auto" for the least loaded GPU.
+        The default is the first discrete GPU.
+    require_gpu: raise instead of warning when the session would run on the CPU.
+    reserve: book `memory_limit` against other ortrocm sessions, in any process.
+    reserve_timeout: the seconds to wait for room to book.
+    allocator: "ortrocm", or "onnxruntime" to keep ONNX Runtime's own arena.
+    """
+
+    __module__ = "ortrocm"  # so that unpickling the class imports ONNX Runtime first
+    plan: Plan
+    _input_meminfos = _native_view("input_meminfos")
+    _output_meminfos = _native_view("output_meminfos")
+    _input_epdevices = _native_view("input_epdevices")
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: Any = None,
+        providers: Providers = None,
+        provider_options: ProviderOptions = None,
+        *,
+        memory_limit: int | float | str | None = None,
+        device: int | str | Device | None = None,
+        require_gpu: bool | None = None,
+        reserve: bool | None = None,
+        reserve_timeout: float | None = None,
+        allocator: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if unknown := sorted(kwargs.keys() - _STOCK_KEYWORDS):
+            log.warning("InferenceSession knows no argument %s", ", ".join(unknown))
+        self.__keywords = Keywords(
+            memory_limit, device, require_gpu, reserve, reserve_timeout, allocator
+        )
+        self.__may_fall_back = int(kwargs.get("enable_fallback", 1)) == 1
+        self.__disabled_optimizers = set(kwargs.get("disabled_optimizers") or ())
+        self.__dict__.pop(
+            "_lifecycle", None
+        )  # unpickling, as insightface does it, comes here again
+        super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
+
+    def run(self, output_names: Any, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
+        return self.__run(Stock.run, output_names, input_feed, run_options)
+
+    def run_with_ort_values(
+        self, output_names: Any, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
+    ) -> Any:
+        return self.__run(
+            Stock.run_with_ort_values, output_names, input_dict_ort_values, run_options
+        )
+
+    def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
+        binding = iobinding._iobinding
+        if isinstance(binding, io_binding.Binding):
+            if binding.lifecycle.owner is self._lifecycle.owner:
+                return self._lifecycle.call(binding.run, run_options)
+            binding = binding.lifecycle.call(binding.native_on)  # another session's
+        return self._lifecycle.call(_run_once, "run_with_iobinding", (binding,), (), run_options)
+
+    def run_with_ortvaluevector(
+        self,
+        run_options: Any,
+        feed_names: Any,
+        feeds: Any,
+        fetch_names: Any,
+        fetches: Any,
+        fetch_devices: Any,
+    ) -> None:
+        arguments = (feed_names, feeds, fetch_names, fetches, fetch_devices)
+        self._lifecycle.call(_run_once, "run_with_ortvaluevector", (), arguments, run_options)
+
+    def run_async(
+        self,
+        output_names: Any,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        self._lifecycle.check_usable()
+        self._validate_input(list(input_feed.keys()))
+        arguments = (
+            output_names and list(output_names),
+            run_async.as_stock_takes(input_feed),
+            run_options,
+        )
+        # Stock runs them on its intra-op pool, of which the caller's thread counts as one.
+        threads = max((self._sess_options.intra_op_num_threads or os.cpu_count() or 1) - 1, 1)
+        job = (lambda: self.__run(Stock.run, *arguments), callback, user_data)
+        self._lifecycle.async_runs.start(job, threads)
+
+    def end_profiling(self) -> Any:
+        return self.__change_native("end_profiling")
+
+    def set_tuning_results(self, results: Any, *, error_on_invalid: bool = False) -> Any:
+        return self.__change_native("set_tuning_results", results, error_on_invalid)
+
+    if hasattr(Stock, "set_ep_dynamic_options"):
+
+        def set_ep_dynamic_options(self, options: dict[str, str]) -> None:
+            self.__change_native("set_ep_dynamic_options", dict(options))
+
+    def disable_fallback(self) -> None:
+        self.__may_fall_back = False
+
+    def enable_fallback(self) -> None:
+        self.__may_fall_back = True
+
+    def memory_usage(self) -> MemoryUsage:
+        """The GPU memory that this session holds now, and the most that it has held."""
+        if (account := self._lifecycle.account) and account.guarded:
+            return account.usage()
+        if self.plan.provider == CPU:
+            return MemoryUsage(0, 0)
+        raise ProviderError(f"Only the guard counts memory, and it is not active on {self.plan}")
+
+    def trim(self) -> None:
+        """Gives cached GPU memory back. The weights stay."""
+        self._lifecycle.trim()
+
+    def close(self) -> None:
+        """Waits for running calls, then gives all memory back."""
+        self._lifecycle.close()
+
+    def __enter__(self: T) -> T:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __copy__(self) -> "InferenceSession":
+        """As in stock, the copy shares the model. Closing either leaves the other open."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self), _lifecycle=self._lifecycle.copy())
+        return twin
+
+    @property
+    def _sess(self) -> Any:
+        """The native session, for the inherited methods that only read it."""
+        return self._lifecycle.call(lambda model, alone: model.stock._sess)
+
+    @_sess.setter
+    def _sess(self, native: None) -> None:
+        if "_lifecycle" in vars(self):  # programs free a session's memory by dropping this
+            self.close()
+
+    @_sess.deleter
+    def _sess(self) -> None:
+        self.close()
+
+    @staticmethod
+    def _from_initialized_c_session(native: Any) -> Any:
+        """Model packages choose their own provider, and under patch() they come here."""
+        return Stock._from_initialized_c_session(native)
+
+    def _create_inference_session(
+        self, providers: Providers, provider_options: ProviderOptions, *_: Any
+    ) -> None:
+        self._enable_fallback = False  # stock's prints and moves to the CPU; ours warns or raises
+        request = self.__request(providers, provider_options)
+        if "_lifecycle" in vars(self):
+            self._lifecycle.replace(lambda replaced: create.create(request, replaced))
+        else:
+            self._lifecycle: Lifecycle = Lifecycle(create.create(request))
+        self.__require_gpu = session_settings(self.__keywords, {}).require_gpu
+        self.__show_owner()
+
+    def _reset_session(self, providers: Providers, provider_options: ProviderOptions) -> None:
+        self._lifecycle.check_usable()
+        names = normalised(providers, provider_options).keys() - _pybind_state.get_all_providers()
+        if unknown := sorted(names - {*create.plugins()} if names else ()):
+            known = ", ".join(_pybind_state.get_available_providers())
+            raise RuntimeError(f"Unknown Provider Type: {unknown[0]}. This build has {known}.")
+        self._create_inference_session(providers, provider_options)
+
+    def __request(self, providers: Providers, provider_options: ProviderOptions) -> create.Request:
+        return create.Request(
+            self._model_path or self._model_bytes,
+            self._sess_options_initial,
+            normalised(providers, provider_options),
+            self.__keywords,
+            self.__disabled_optimizers,
+            self._read_config_from_model,
+            self.__may_fall_back,
+        )
+
+    def __show_owner(self) -> None:
+        owner = self._lifecycle.owner
+        self.__dict__.update(owner.attributes, plan=owner.plan)
+
+    def __run(self, method: Any, output_names: Any, feed: Any, run_options: Any) -> Any:
+        lifecycle = self._lifecycle
+        owner = lifecycle.owner
+        try:
+            return lifecycle.call(runs.run_feed, method, output_names, feed, run_options)
+        except EPFail as error:
+            if not self.__may_fall_back or owner.plan.provider == CPU:
+                raise
+            self.__fall_back(owner, error)
+        return lifecycle.call(runs.run_feed, method, output_names, feed, run_options)
+
+    def __fall_back(self, failed: Owner, error: Exception) -> None:
+        reason = f"{failed.plan.provider} failed in a run. Make a new session to retry it. {error}"
+        names = create.fallback_providers(self._providers)
+
+        def on_fallback_providers(replaced: Owner | None) -> Owner:
+            cpu_fallback.announce(names[0], reason, self.__require_gpu)
+            return create.create_unmanaged(
+                self.__request(None, None), {n: {} for n in names}, reason
+            )
+
+        self._lifecycle.replace(on_fallback_providers, only=failed)  # another thread may be first
+        self.__show_owner()
+
+    def __change_native(self, method: str, *arguments: Any) -> Any:
+        result = getattr(self._sess, method)(*arguments)
+        self._lifecycle.owner.remember(method, *arguments)
+        return result
+
+
+def _run_once(
+    model: LoadedModel,
+    alone: bool,
+    method: str,
+    before: tuple[Any, ...],
+    after: tuple[Any, ...],
+    run_options: Any,
+) -> None:
+    """A run into buffers that ortrocm cannot see, and that may also be its inputs."""
+
+    def function(options: Any) -> None:
+        getattr(model.stock._sess, method)(*before, options, *after)
+
+    try:
+        runs.run(model, alone, function, (), run_options, 1, [])
+    except Exception as error:
+        io_binding.mark_repeatable(error, False)
+        raise
+
+
+io_binding.take_over_bindings(
+    lambda session: session._lifecycle if isinstance(session, InferenceSession) else None
+)

@@ -1,0 +1,95 @@
+"""A native session and what it holds. It is replaced only as a whole."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import onnxruntime
+from onnxruntime.capi._pybind_state import Fail
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
+from ortrocm import _native
+from ortrocm.memory.account import SessionAccount
+
+Stock: Any = InferenceSession  # patch() replaces the public name
+_NATIVE_VIEWS = ("_sess", "_input_meminfos", "_output_meminfos", "_input_epdevices")
+SHRINK = "memory.enable_memory_arena_shrinkage"
+
+
+class StaleWeights(Exception):
+    """The run would read weights from a file that has changed, so load the model again first."""
+
+
+class Dependant(Protocol):
+    """Has a raw pointer to the native session, as an IOBinding does."""
+
+    def leave(self, model: "LoadedModel") -> None: ...
+
+
+class LoadedModel:
+    """Use it only `with model.leases`, and then only if it is not `retired`.
+
+    `stock` is ONNX Runtime's own session object, so every call is stock's own method.
+    `account` and `memory` are None on a provider that ortrocm does not manage.
+    """
+
+    def __init__(
+        self,
+        stock: Any,
+        account: SessionAccount | None = None,
+        memory: _native.ModelMemory | None = None,
+        *,
+        pooled: bool = False,
+        trimmable_arena: bool = False,
+        files: object = None,
+        weights_in_place: Callable[[], bool] | None = None,
+    ) -> None:
+        self.stock, self.account, self.memory = stock, account, memory
+        self.pooled, self._trimmable_arena = pooled, trimmable_arena
+        self._files = files  # a copy that it was loaded from
+        self.weights_in_place, self._shapes = weights_in_place, list[Any]()
+        self.leases = _native.Leases()
+        self.retired = False
+        self.dependants: weakref.WeakSet[Dependant] = weakref.WeakSet()
+
+    def attributes(self) -> dict[str, Any]:
+        """What ONNX Runtime's session keeps of its model, less all that keeps the model alive."""
+        return {k: None if k in _NATIVE_VIEWS else v for k, v in vars(self.stock).items()}
+
+    def retire(self) -> None:
+        """Frees the native session, now or when the last lease is given back."""
+        if not self.retired:
+            self.retired = True
+            self.leases.when_idle(self._free)
+
+    @property
+    def freed(self) -> bool:
+        return self.stock is None
+
+    def check_weights(self, shapes: list[Any]) -> None:
+        """For a provider that reads its external weights again whenever the shapes change."""
+        if shapes != self._shapes and self.weights_in_place and not self.weights_in_place():
+            raise StaleWeights
+        self._shapes = shapes
+
+    def trim_arena(self) -> None:
+        """The arena shrinks only at the end of a run, so this starts one that is cancelled."""
+        # A model's first run would take library handles, and so more than it gives back.
+        if not (self._trimmable_arena and self.account and self.memory and self.memory.has_run):
+            return
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry(SHRINK, f"gpu:{self.account.device.index}")
+        options.terminate, options.log_severity_level = True, 4
+        arguments: Any = ([self.stock._outputs_meta[0].name], {}, options)
+        with contextlib.suppress(Fail):  # that it was cancelled
+            self.memory.copy(self.stock._sess.run, arguments, True)
+
+    def _free(self) -> None:
+        try:
+            for dependant in list(self.dependants):
+                dependant.leave(self)
+        finally:
+            # The traceback of a failed run may keep `stock`, so it is emptied too.
+            vars(self.stock).clear()
+            self.stock = self._files = None

@@ -1,0 +1,115 @@
+"""All that it takes to load a model on an AMD GPU, the first time and again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnxruntime.capi import _pybind_state
+
+from ortrocm.memory import c_api
+from ortrocm.memory.account import SessionAccount
+from ortrocm.providers.options import CPU, Options
+from ortrocm.providers.provider import Provider
+from ortrocm.session import metadata
+from ortrocm.session.loaded_model import LoadedModel, Stock
+from ortrocm.session.model_source import ModelSource
+
+
+@dataclass
+class Recipe:
+    source: ModelSource
+    options: Any  # as they were when the session was made
+    providers: dict[str, Options]
+    managed: Sequence[Provider]
+    disabled_optimizers: set[str]
+    read_config_from_model: bool
+    account: SessionAccount
+    pooled: bool
+    trimmable_arena: bool
+
+    # What has happened to the session since, which a model that is loaded again must show too.
+    loads: int = 0
+    has_run_short: bool = False
+    profiling_ended: bool = False
+    later_calls: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
+
+    def load(self, *, alone: bool) -> LoadedModel:
+        serial = any(provider.compiles_for_each_shape for provider in self.managed)
+        memory = self.account.new_model(pooled=self.pooled, one_run_at_a_time=serial)
+        model, files = self.source.again() if self.loads else (self.source.first(), None)
+        stock = memory.load(lambda: self._make_stock(model), self.source.size, alone)
+        if self.loads:
+            self.source.check(copied=bool(files))
+        else:
+            self.source.confirm()
+        self.loads += 1
+        for method, arguments in self.later_calls:
+            getattr(stock._sess, method)(*arguments)
+        dynamic = any(not isinstance(n, int) for i in stock._inputs_meta for n in i.shape or [None])
+        rereads = (
+            dynamic
+            and self.source.outline.external_files
+            and any(p.compiles_for_each_shape for p in self.managed)
+        )
+        return LoadedModel(
+            stock,
+            self.account,
+            memory,
+            pooled=self.pooled,
+            trimmable_arena=self.trimmable_arena,
+            files=files,
+            weights_in_place=self.source.weights_in_place if rereads and not files else None,
+        )
+
+    def _make_stock(self, model: str | bytes) -> Any:
+        """As InferenceSession._create_inference_session does, but with our allocator."""
+        providers = dict(self.providers)
+        if self._is_frugal():
+            providers.update((p.name, p.frugal(providers[p.name])) for p in self.managed)
+        native = _pybind_state.InferenceSession(
+            self._options_for_load(), model, isinstance(model, str), self.read_config_from_model
+        )
+        request = (list(providers), list(providers.values()), self.disabled_optimizers)
+        if self.pooled:
+            gpu_memory, index = self.account.gpu_memory, self.account.device.index
+            c_api.initialize_with_allocator(native, request, gpu_memory, index)
+        else:
+            native.initialize_session(*request)
+
+        stock = object.__new__(Stock)
+        vars(stock).update(
+            metadata.copies(native),
+            _sess=native,
+            _sess_options=c_api.OptionsCopy(self.options)
+            if self.pooled
+            else native.session_options,
+            _providers=native.get_providers(),
+            _provider_options=native.get_provider_options(),
+            _profiling_start_time_ns=native.get_profiling_start_time_ns,
+            _fallback_providers=[CPU],
+            _enable_fallback=False,
+            _input_meminfos=None,
+            _output_meminfos=None,
+            _input_epdevices=None,
+        )
+        for provider in self.managed:
+            reported = stock._provider_options.get(provider.name, {})
+            provider.correct_report(reported, self.account.cap)
+        return stock
+
+    def _is_frugal(self) -> bool:
+        """An arena that doubles may have taken, for later, what the session was then refused."""
+        return self.has_run_short and self.trimmable_arena
+
+    def _options_for_load(self) -> Any:
+        if c_api.obstacle():
+            return self.options
+        options = c_api.OptionsCopy(self.options)
+        if self.pooled:
+            c_api.ask_for_allocator(options)
+        if self._is_frugal():
+            options.enable_mem_pattern = False
+        if self.loads:
+            options.optimized_model_filepath = ""  # it has been written
+            options.enable_profiling &= not self.profiling_ended
+        return options

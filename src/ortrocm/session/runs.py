@@ -1,0 +1,56 @@
+"""Makes one run on a loaded model, and tells the allocator what to expect of it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import onnxruntime
+from numpy import ndarray
+
+from ortrocm.session.loaded_model import LoadedModel
+from ortrocm.session.run_options import NO_SYNCHRONISE, config_entries, shrinking_our_gpu
+
+Shape = tuple[int, ...]
+
+
+def run_feed(
+    model: LoadedModel,
+    alone: bool,
+    method: Callable[..., Any],
+    output_names: Any,
+    feed: Mapping[str, Any],
+    run_options: Any,
+) -> Any:
+    shapes = [value.shape if type(value) is ndarray else shape_of(value) for value in feed.values()]
+    return run(model, alone, method, (model.stock, output_names, feed), run_options, 0, shapes)
+
+
+def run(
+    model: LoadedModel,
+    alone: bool,
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    run_options: Any,
+    variant: int,
+    shapes: list[Shape],
+) -> Any:
+    """Calls `function(*arguments, run_options)`. Runs of one `variant` keep the same outputs."""
+    if (memory := model.memory) is None:
+        return function(*arguments, run_options)
+    if model.weights_in_place:
+        model.check_weights(shapes)
+    if run_options is None or not (entries := config_entries(run_options)):
+        return memory.run(function, (*arguments, run_options), variant, shapes, alone, True)
+    synchronises = entries.get(NO_SYNCHRONISE, "0") == "0"
+    with shrinking_our_gpu(model, run_options, entries) as options:
+        return memory.run(function, (*arguments, options), variant, shapes, alone, synchronises)
+
+
+def shape_of(value: Any) -> Shape:
+    if isinstance(value, ndarray):
+        return tuple(value.shape)
+    if isinstance(value, list | tuple):
+        return (len(value), *shape_of(value[0])) if value else (0,)
+    native = getattr(value, "_ortvalue", value)
+    if isinstance(native, onnxruntime.capi._pybind_state.OrtValue):
+        return tuple(native.shape()) if native.has_value() and native.is_tensor() else ()
+    return ()

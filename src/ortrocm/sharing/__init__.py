@@ -1,0 +1,1 @@
+"""Between processes: choosing a GPU, claims, and the ledger."""
