@@ -21,11 +21,10 @@ def test_a_share_is_of_total_memory():
     assert budget("25%", 10 * GIB).limit == 4 * GIB
 
 
-def test_a_limit_above_what_is_free_is_lowered_and_says_so():
-    lowered = budget("75%", 10 * GIB)
-    assert lowered.steps[-1] == (
-        "limit: 75% of 16 GiB = 12 GiB (memory_limit), "
-        "lowered to 10 GiB free - 512 MiB headroom = 9.5 GiB"
+def test_a_limit_above_what_is_free_stays_and_says_so():
+    assert budget("75%", 10 * GIB).steps[-1] == (
+        "limit: 75% of 16 GiB = 12 GiB (memory_limit); "
+        "for now the GPU has only 10 GiB free - 512 MiB headroom = 9.5 GiB"
     )
 
 
@@ -36,9 +35,8 @@ def test_with_no_reading_only_bytes_apply():
 
 @seeded
 @given(free=st.integers(0, 16 * GIB), asked=st.integers(MIB, 32 * GIB))
-def test_a_limit_is_the_lesser_of_the_request_and_auto(free, asked):
-    auto, explicit = budget("auto", free).limit, budget(asked, free)
-    assert max(0.9 * free, free - 512 * MIB) <= auto <= free
-    assert explicit.limit == min(asked, auto)
-    assert explicit.lowered == (asked > auto)
+def test_only_a_limit_that_was_asked_for_is_a_cap(free, asked):
+    auto, explicit = budget("auto", free), budget(asked, free)
+    assert max(0.9 * free, free - 512 * MIB) <= auto.limit <= free
+    assert (auto.cap, explicit.cap, explicit.limit) == (None, asked, asked)
     assert budget("none", free).limit is None

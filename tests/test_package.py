@@ -15,7 +15,7 @@ def test_import_is_light(tmp_path):
         writes = []
         sys.addaudithook(lambda event, a: event == "open" and a[2] & 3 and writes.append(a[0]))
         import ortrocm
-        heavy = {"onnxruntime", "numpy", "rich", "elftools", "amdsmi", "ortrocm._guard"}
+        heavy = {"onnxruntime", "numpy", "rich", "elftools", "amdsmi"}
         maps = open("/proc/self/maps").read()
         print(heavy & set(sys.modules), writes, len(os.listdir("/proc/self/task")),
               [name for name in ("libamd", "librocm", "libhsa") if name in maps])
@@ -45,3 +45,19 @@ def test_errors_survive_pickling(name):
     error = pickle.loads(pickle.dumps(getattr(ortrocm, name)("text")))
     assert (type(error).__name__, str(error)) == (name, "text")
     assert isinstance(error, ortrocm.OrtRocmError)
+
+
+def test_pickles_of_the_first_release_load_in_a_fresh_process():
+    python("""if True:
+        import pickle
+        with open("tests/data/release_0_1.pickle", "rb") as file:
+            plan, usage, shortage, no_device, *functions = pickle.load(file)
+        import ortrocm
+        assert (type(plan), plan.device.arch, plan.memory.used) == (ortrocm.Plan, "gfx1030", 2)
+        assert str(plan).endswith("step") and usage == ortrocm.MemoryUsage(1, 2)
+        assert isinstance(shortage, ortrocm.OutOfMemoryError) and shortage.requested is None
+        assert type(no_device) is ortrocm.NoDeviceError
+        names = ["InferenceSession", "SessionPool", "patch", "set_process_limit"]
+        assert functions == [getattr(ortrocm, name) for name in names]
+        assert b"ortrocm." not in pickle.dumps([plan, usage, no_device])
+    """)

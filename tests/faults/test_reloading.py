@@ -2,15 +2,17 @@
 
 import contextlib
 import os
+import shutil
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
 import ortrocm
 from tests.differential.models import WIDTH, save_with_external_weights, shifting
-from tests.faults.support import assert_shifted, leave_free, numbers, run
+from tests.faults.support import assert_shifted, leave_free, numbers, options_with, run
 from tests.models import blank_rows, model
 from tests.simulator.hosts import MIB
 from tests.support import AMD, amd_builds, builds, host, in_threads
@@ -196,3 +198,36 @@ def test_threads_whose_runs_fit_alone_all_succeed_with_few_reloads(handle, drive
     in_threads(lambda _: [session.run(None, feed) for _ in range(15)], 4)
     reloads = (driver.bytes_to_device - 60 * feed["x"].nbytes) // weights
     assert reloads <= 3
+
+
+@builds("rocm")
+@pytest.mark.parametrize("method", ["add_initializer", "add_external_initializers"])
+def test_weights_in_the_options_are_never_read_again(method, tmp_path):
+    """SessionOptions only point at them, and the program may have reused that memory."""
+    old, _ = two_releases(tmp_path, external=True)
+    weight = onnx.load(old).graph.initializer[0]
+    array = numpy_helper.to_array(weight).copy()
+    options, value = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    if method == "add_initializer":
+        options.add_initializer(weight.name, value)
+    else:
+        options.add_external_initializers([weight.name], [value])
+    session = limited(old, options)
+    array[:] = 0
+    with pytest.raises(ortrocm.OutOfMemoryError, match="SessionOptions hold initializers"):
+        run(session, numbers(24))
+    with pytest.raises(ortrocm.OrtRocmError, match="SessionOptions hold initializers"):
+        run(session, numbers(0.1))
+
+
+@builds("rocm")
+def test_a_reload_neither_writes_the_optimised_model_again_nor_needs_the_file(tmp_path):
+    old, _ = two_releases(tmp_path, external=True)
+    optimised = tmp_path / "optimised.onnx"
+    session = limited(old, options_with(optimized_model_filepath=str(optimised)))
+    optimised.unlink()
+    shutil.rmtree(old.parent)
+    for _ in range(2):
+        run_short(session)
+        assert_shifted(run(session, numbers(0.1)), numbers(0.1), 1)
+    assert not optimised.exists()

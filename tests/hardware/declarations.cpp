@@ -17,6 +17,15 @@ struct Plain<T, std::enable_if_t<std::is_enum_v<T> && sizeof(T) == sizeof(int)>>
   using type = int;
 };
 
+template <>
+struct Plain<hipStream_t> {
+  using type = void*;
+};
+template <>
+struct Plain<hipStreamCaptureMode*> {
+  using type = int*;
+};
+
 template <class Result, class... Arguments>
 auto plain(Result (*)(Arguments...)) ->
     typename Plain<Result>::type (*)(typename Plain<Arguments>::type...);
@@ -36,6 +45,17 @@ SAME(hip_api::GetLastError, hipGetLastError);
 SAME(hip_api::GetErrorName, hipGetErrorName);
 SAME(hip_api::GetErrorName, hipGetErrorString);
 SAME(hip_api::Free, hipFree);
+SAME(hip_api::Free, hipHostFree);
+SAME(hip_api::HostMalloc, static_cast<hipError_t (*)(void**, size_t, unsigned)>(hipHostMalloc));
+SAME(hip_api::Memcpy, hipMemcpy);
+SAME(hip_api::MemcpyOnStream, hipMemcpyAsync);
+SAME(hip_api::MemcpyOnStream, hipMemcpyWithStream);
+SAME(hip_api::StreamSynchronize, hipStreamSynchronize);
+SAME(hip_api::DeviceSynchronize, hipDeviceSynchronize);
+SAME(hip_api::ExchangeCaptureMode, hipThreadExchangeStreamCaptureMode);
+static_assert(hip_api::kNoDevice == hipErrorNoDevice &&
+              hip_api::kDeviceToHost == hipMemcpyDeviceToHost);
+static_assert(hip_api::kCaptureModeRelaxed == hipStreamCaptureModeRelaxed);
 SAME(hip_api::Malloc, static_cast<hipError_t (*)(void**, size_t)>(hipMalloc));
 
 static_assert(sizeof(hip_api::Properties) == 1472);

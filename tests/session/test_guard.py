@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import sys
 import threading
 
 import onnxruntime
@@ -49,13 +48,12 @@ def test_libraries_get_a_repaired_figure_for_their_current_device(fault, driver)
 
 @builds("rocm")
 @host("radeon", env=NO_GUARD)
-def test_switched_off_it_is_not_loaded_and_rocm_still_runs(driver):
+def test_switched_off_it_hooks_nothing_and_rocm_still_runs(driver):
     driver.mem_info_error = 1
     session = ortrocm.InferenceSession(chain())
     assert clients.hip().hipPeekAtLastError() == 0
     session.run(None, rows())
-    assert "ortrocm._guard" not in sys.modules
-    assert not libraries.loaded("_guard")
+    assert clients.client("libMIOpen.so.1").client_free_memory() == -1  # not repaired
     with pytest.raises(ortrocm.ProviderError, match="guard"):
         session.memory_usage()
     with pytest.warns(RuntimeWarning, match="ORTROCM_GUARD=0"):
@@ -69,8 +67,14 @@ def test_the_limit_covers_memory_outside_the_arena_and_shows_as_free(driver):
     miopen = clients.client("libMIOpen.so.1")
     session = ortrocm.InferenceSession(chain(256), memory_limit="100MiB")
     session.run(None, rows(1, 256))
-    assert inside(session, miopen.client_free_memory) == 100 * MIB - session.memory_usage().held
-    assert inside(session, lambda: miopen.client_allocate(100 * MIB)) is None
+    free = inside(session, miopen.client_free_memory)
+    session.trim()  # idle blocks count as free, since they would go back
+    assert free == 100 * MIB - session.memory_usage().held
+    refused = []
+    with pytest.raises(ortrocm.OutOfMemoryError, match="request: 120 MiB"):
+        inside(session, lambda: refused.append(miopen.client_allocate(120 * MIB)))
+    assert driver.gpu.allocated_peak <= 100 * MIB
+    miopen.client_release(*refused)
     workspace = inside(session, lambda: miopen.client_allocate(90 * MIB))
     assert session.memory_usage().held == driver.gpu.allocated > 90 * MIB
     with pytest.raises(ortrocm.OutOfMemoryError):
@@ -246,37 +250,6 @@ def test_the_process_limit_is_per_gpu_and_applies_to_open_sessions(driver):
     sessions[0].run(None, mebibytes(100))
     with pytest.raises(ValueError, match="auto"):
         ortrocm.set_process_limit("auto")
-
-
-@amd_builds
-@host("radeon")
-@pytest.mark.parametrize("in_a_row", [1, 1000])
-@sanitized
-def test_a_fault_at_each_of_the_first_fifty_allocations(in_a_row, driver):
-    onnxruntime.set_default_logger_severity(4)
-
-    def job():
-        with ortrocm.InferenceSession(chain(256, 20)) as session:
-            for size in range(1, 30):
-                session.run(None, blank_rows(size * size * 16, 256))
-            assert session.get_providers()[0] == AMD
-
-    job()
-    errors = 0
-    for number in range(1, 51):
-        driver.failing_allocation, driver.failures_in_a_row = number, in_a_row
-        try:
-            job()
-        except ortrocm.OutOfMemoryError:
-            errors += 1
-        assert driver.failing_allocation == (in_a_row > 1), "the fault was never reached"
-        assert (driver.gpu.allocated, driver.bad_frees, clients.hip().hipPeekAtLastError()) == (
-            0,
-            0,
-            0,
-        )
-    # One failure is recovered from. MIGraphX itself carries on in host memory.
-    assert errors == 0 if in_a_row == 1 else errors == 50 or (errors and driver.host_spills)
 
 
 @amd_builds

@@ -75,15 +75,12 @@ def test_a_cpu_session_closes_too():
 
 @amd_builds
 @host("radeon")
-def test_close_says_so_when_a_stock_binding_keeps_memory(driver, caplog):
+def test_a_stock_binding_that_has_never_run_closes_with_the_session(driver):
     session = ortrocm.InferenceSession(chain())
-    session.run(None, rows())
     binding = onnxruntime.IOBinding(session)
     binding.bind_cpu_input("x", rows()["x"])
-    session.close()
-    assert "until the session's IOBindings and OrtValues are deleted" in caplog.text
     assert session.memory_usage().held == driver.gpu.allocated > 0
-    del binding
+    session.close()
     assert session.memory_usage().held == driver.gpu.allocated == 0
 
 
@@ -238,13 +235,12 @@ def test_close_waits_for_async_runs(providers):
 
 @amd_builds
 @host("radeon")
-def test_a_session_that_cannot_be_restored_says_so_and_closes(tmp_path, driver):
+def test_a_failed_set_providers_changes_nothing_although_the_file_has_gone(tmp_path, driver):
     path = tmp_path / "model.onnx"
     path.write_bytes(chain())
     with ortrocm.InferenceSession(path) as session:
         path.unlink()
         with pytest.raises(Exception, match="NO_SUCHFILE"):
             session.set_providers([AMD])
-        with pytest.raises(ortrocm.OrtRocmError, match="could not restore"):
-            session.run(None, rows())
+        assert (session.run(None, rows())[0] == rows()["x"]).all()
     assert driver.gpu.allocated == 0

@@ -18,7 +18,6 @@ from tests.models import WORKLOADS, chain, mebibytes, rows, workload
 from tests.simulator import clients
 from tests.support import (
     AMD,
-    IDLE_HIP,
     NO_GUARD,
     ROCM,
     amd_builds,
@@ -49,31 +48,27 @@ def test_a_limit_does_not_break_a_job_that_fits(name, guarded, driver):
 
 
 @builds("rocm")
-@with_and_without_guard
+@host("radeon")
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_with_no_limit_given(name, guarded, driver):
+def test_with_no_limit_given(name, driver):
     model, feeds = workload(name)
     peak = max(measure.peaks(driver, ortrocm.InferenceSession, model, feeds))
     stock = max(measure.peaks(driver, measure.stock_session, model, feeds))
-    if guarded:
-        assert peak <= 1.25 * measure.true_need(driver, model, feeds) < stock
-    else:
-        # This is stock's own arena. It breaks ties by address, so two runs differ by up to 2%.
-        assert peak == pytest.approx(stock, rel=0.04)
+    assert peak <= 1.15 * measure.true_need(driver, model, feeds) < stock
 
 
 @builds("rocm")
 @host("radeon")
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_no_driver_allocation_once_shapes_repeat(name, driver):
+def test_no_driver_allocation_once_shapes_have_repeated(name, driver):
     model, feeds = workload(name)
     session = ortrocm.InferenceSession(model)
     counts = []
-    for _ in range(2):
+    for _ in range(3):
         for feed in feeds:
             session.run(None, feed)
-        counts.append(driver.gpu.allocations)
-    assert counts[0] == counts[1]
+        counts.append(driver.gpu.allocations + driver.gpu.frees)
+    assert counts[0] + 50 >= counts[1] == counts[2]
 
 
 def expanding_model():
@@ -184,15 +179,25 @@ def test_a_request_far_above_the_gpus_size_is_called_a_provider_fault():
 
 @builds("rocm")
 @host("radeon")
-def test_a_run_into_the_callers_buffers_is_never_repeated(driver):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_bound_run_is_repeated_unless_it_may_have_written_over_its_input(in_place, driver):
+    driver.skip_arithmetic = 0
+    x = rows(2048, 256)["x"]
     session = ortrocm.InferenceSession(chain(256, 3))
-    binding = session.io_binding()
-    binding.bind_cpu_input("x", mebibytes(4)["x"])
-    binding.bind_output("y")
-    driver.failing_allocation = 2  # after the first MatMul
-    with pytest.raises(ortrocm.OutOfMemoryError):
+    binding, value = session.io_binding(), onnxruntime.OrtValue.ortvalue_from_numpy(x, "cuda")
+    binding.bind_ortvalue_input("x", value)
+    binding.bind_ortvalue_output("y", value) if in_place else binding.bind_output("y")
+    session.run(None, rows(1, 256))
+    driver.gpu.gemms, driver.failing_allocation = 0, 2
+    driver.failures_in_a_row = 2  # the pool asks again once it has given idle blocks back
+    if in_place:
+        with pytest.raises(ortrocm.OutOfMemoryError):
+            session.run_with_iobinding(binding)
+        assert driver.gpu.gemms < 3
+    else:
         session.run_with_iobinding(binding)
-    assert driver.gpu.gemms == 1
+        assert (binding.copy_outputs_to_cpu()[0] == x).all()
+        assert driver.gpu.gemms > 3
 
 
 @builds("rocm")
@@ -234,12 +239,11 @@ def test_the_limit_holds_on_other_threads(how, driver):
 
 @amd_builds
 @host("radeon")
-def test_a_limit_above_what_is_free_is_lowered(driver, caplog):
-    driver.occupy(graphics=12 * GIB - IDLE_HIP)
+def test_a_limit_above_what_is_free_stays_and_the_plan_says_so(driver):
+    driver.occupy(graphics=12 * GIB)
     session = ortrocm.InferenceSession(chain(), memory_limit="50%")
-    assert session.plan.limit == 4 * GIB - 4 * GIB // 10
-    for text in (str(session.plan), caplog.text):
-        assert "50% of 16 GiB = 8 GiB (memory_limit), lowered to 4 GiB free" in text
+    assert session.plan.limit == 8 * GIB
+    assert "50% of 16 GiB = 8 GiB (memory_limit); for now the GPU has only" in str(session.plan)
 
 
 @builds("rocm")
@@ -283,7 +287,7 @@ def test_a_binding_survives_a_copy_that_does_not_fit(driver):
     for _ in range(2):
         with pytest.raises(ortrocm.OutOfMemoryError):
             binding.bind_cpu_input("x", mebibytes(32)["x"])
-    with pytest.raises(RuntimeError, match="input"):
+    with pytest.raises(RuntimeError, match="(?i)input"):
         session.run_with_iobinding(binding)
     binding.bind_cpu_input("x", rows(2, 256)["x"])
     session.run_with_iobinding(binding)

@@ -1,6 +1,7 @@
 """A ledger that is shared, damaged or out of reach."""
 
 import os
+import random
 import stat
 from pathlib import Path
 
@@ -9,7 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ortrocm
+from ortrocm import _native
 from ortrocm.sharing import claim
+from ortrocm.sharing.ledger import open_ledger
+from ortrocm.sharing.placement import Load
 from ortrocm.sizes import GIB
 from tests.models import chain
 from tests.properties import seeded
@@ -151,3 +155,21 @@ def test_a_shared_folder(tmp_path, monkeypatch):
     with pytest.raises(ortrocm.OutOfMemoryError, match=r"pid 7 \(serve.py\): 12 GiB reserved"):
         reserve()
     assert not ledger().exists()
+
+
+def test_the_allocator_reads_the_same_bookings_as_placement(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORTROCM_LEDGER_DIR", str(tmp_path))
+    draw = random.Random(0)
+    with open_ledger() as ledger:
+        holdings = []
+        for pid in range(1, 20):
+            for for_process in [pid % 3 == 0, False, False]:
+                sizes = [draw.choice([0, draw.randrange(2**40)]) for _ in range(2)]
+                booked = sizes[0] or int(for_process)
+                program = '"booked": 7, "for_process": true'
+                made = claim.Claim(f"g{pid % 2}", pid, 9, program, booked, 0, for_process, sizes[1])
+                holdings.append(ledger.record(made))
+        claims = [each for each in ledger.read()[0] if each.gpu == "g0"]
+    for pid in (6, 8):
+        load = Load(None, 0, None, claim.folded(claims, (9, pid)), 0)
+        assert _native.Bookings(str(tmp_path), "g0", 9, pid).outstanding() == load.promised > 0

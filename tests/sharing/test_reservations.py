@@ -18,6 +18,7 @@ from tests.models import chain, mebibytes, rows
 from tests.sharing.workers import Worker, claim_files, started_together
 from tests.support import (
     CPU,
+    IDLE_HIP,
     NO_GUARD,
     amd_builds,
     builds,
@@ -60,24 +61,38 @@ def test_allocated_memory_counts_once_and_other_limits_leave_the_rest_alone(driv
     for step in (lambda: None, lambda: first.run(None, mebibytes(512)), first.trim):
         step()
         assert [claim.held for claim in current_claims()[0]] == [driver.gpu.allocated]
-        for limit in ("auto", "8GiB"):
-            with ortrocm.InferenceSession(chain(), memory_limit=limit) as other:
-                assert other.plan.limit == 6 * GIB - 512 * MIB
-                assert "reserved by others" in str(other.plan)
-        reserved(6 * GIB - 512 * MIB).close()
-        with pytest.raises(ortrocm.OutOfMemoryError):
-            reserved(6 * GIB - 511 * MIB)
+        left = 6 * GIB - 512 * MIB - (driver.gpu.held - driver.gpu.allocated)  # less HIP's own
+        with ortrocm.InferenceSession(chain()) as other:
+            assert other.plan.limit == pytest.approx(left, abs=IDLE_HIP)
+            assert "reserved by others" in str(other.plan)
+        left = 6 * GIB - 512 * MIB - (driver.gpu.held - driver.gpu.allocated)
+        reserved(left).close()
+        with pytest.raises(ortrocm.OutOfMemoryError) as refusal:
+            reserved(left + MIB)
+        assert refusal.value.requested == left + MIB
+
+
+@amd_builds
+@host("radeon")
+@pytest.mark.parametrize("limit", ["auto", "8GiB"])
+def test_a_session_leaves_alone_a_booking_that_is_made_after_it(limit, driver):
+    driver.skip_arithmetic = 1
+    earlier = ortrocm.InferenceSession(chain(256), memory_limit=limit)
+    earlier.run(None, mebibytes(1))
+    with reserved(15 * GIB), pytest.raises(ortrocm.OutOfMemoryError, match="15 GiB reserved"):
+        earlier.run(None, mebibytes(512))
+    earlier.run(None, mebibytes(512))
 
 
 @builds("rocm")
 @host("radeon", env=NO_GUARD)
-def test_without_the_guard_allocated_memory_counts_twice_and_never_overbooks(driver):
+def test_without_the_guard_the_arenas_memory_counts_twice_and_never_overbooks(driver):
     driver.skip_arithmetic = 1
-    first = reserved("10GiB")
+    first = reserved("10GiB", allocator="onnxruntime")
     first.run(None, mebibytes(1024))
     with pytest.raises(ortrocm.OutOfMemoryError):
         reserved("5GiB")
-    reserved("3GiB")
+    reserved("2GiB")
 
 
 @builds("rocm")
@@ -118,9 +133,9 @@ def test_a_claim_ends_with_its_session():
         reserved("10GiB", b"not a model")
     assert not claim_files(), f"{caught.value!r} keeps the claim"
 
-    native = reserved("10GiB")._sess
+    binding = reserved("10GiB").io_binding()
     assert len(claim_files()) == 1
-    del native
+    del binding
     assert (claim_files(), open_descriptors()) == ([], descriptors)
 
     moved = reserved("10GiB")

@@ -44,6 +44,11 @@ class Shortage:
         return self.needed > (account.lowest_cap() or account.total or self.needed)
 
 
+def forbid_repeating(error: Exception) -> None:
+    """For a run that may have written over its own inputs, should its error be a shortage."""
+    vars(error)["repeatable"] = False
+
+
 def recognise(error: Exception, account: SessionAccount) -> Shortage | None:
     repeatable = getattr(error, "repeatable", True)
     match = None if account.guarded else _UNGUARDED.search(str(error))

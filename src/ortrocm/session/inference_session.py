@@ -10,6 +10,7 @@ from onnxruntime.capi._pybind_state import EPFail
 
 from ortrocm.errors import ProviderError
 from ortrocm.hardware.device import Device
+from ortrocm.memory.out_of_memory import forbid_repeating
 from ortrocm.memory.plan import MemoryUsage, Plan
 from ortrocm.providers.options import CPU, normalised
 from ortrocm.session import cpu_fallback, create, io_binding, run_async, runs
@@ -271,7 +272,7 @@ def _run_once(
     try:
         runs.run(model, alone, function, (), run_options, 1, [])
     except Exception as error:
-        io_binding.mark_repeatable(error, False)
+        forbid_repeating(error)
         raise
 
 

@@ -86,9 +86,7 @@ class Lifecycle:
         self.check_usable()
         with self._changing:
             self.check_usable()
-            self.owner.open = True  # it is still shut if replacing it has failed
-            if self._ended:
-                self.owner.open = False
+            self.owner.reopen()  # it is still shut if replacing it has failed
 
     def _adopt(self, owner: Owner) -> None:
         owner.users.add(self)
@@ -97,7 +95,7 @@ class Lifecycle:
 
     def _detach(self) -> Owner:
         shut = Owner(None, self.owner.plan)
-        shut.open = False
+        shut.close()
         owner, self.owner = self.owner, shut
         return owner
 

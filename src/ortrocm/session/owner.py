@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 from ortrocm import _native
 from ortrocm.memory import out_of_memory
 from ortrocm.memory.account import SessionAccount
-from ortrocm.memory.out_of_memory import Shortage
 from ortrocm.memory.plan import Plan
 from ortrocm.session import registry, room
 from ortrocm.session.loaded_model import LoadedModel, StaleWeights
@@ -44,6 +43,7 @@ class Owner:
         self.attributes = model.attributes() if model else {}
         self.calls = _native.Leases()  # a call may outlast several models
         self.open = True  # to new calls
+        self._closed = False
         self.users: weakref.WeakSet[object] = weakref.WeakSet()  # a session, and its copies
 
     def call(self, attempt: Attempt[T], arguments: tuple[Any, ...]) -> T:
@@ -58,8 +58,11 @@ class Owner:
         if not self.calls.mine:  # as in a signal handler
             wait_until(lambda: not self.calls.count)
 
+    def reopen(self) -> None:
+        self.open = not self._closed
+
     def close(self) -> None:
-        self.open = False
+        self._closed, self.open = True, False
         self.calls.when_idle(self._release)
         self.drain()
         if not self.calls.mine:
@@ -110,18 +113,17 @@ class GpuOwner(Owner):
         while True:
             model = self._model or self._current()
             with model.leases:
-                if model.retired:
-                    continue
                 try:
-                    return attempt(model, False, *arguments)
+                    if not model.retired:
+                        return attempt(model, False, *arguments)
                 except StaleWeights:
-                    self._retire(model)
-                    continue
+                    pass
                 except Exception as error:
-                    if not (shortage := self._shortage(model, error)):
+                    if not self._ran_short(model, error):
                         raise
-                    self._fail(model, shortage)
-            return self._try_again(attempt, arguments)
+                    break
+                self._retire(model)
+        return self._try_again(attempt, arguments)
 
     def unload(self) -> None:
         if (model := self._model) and not self._recipe.source.obstacle():
@@ -174,9 +176,8 @@ class GpuOwner(Owner):
                     except StaleWeights:
                         self._retire(model)
                     except Exception as error:
-                        if not (shortage := self._shortage(model, error)):
+                        if not self._ran_short(model, error, alone=True, last_resort=last_resort):
                             raise
-                        self._fail(model, shortage, alone=True, last_resort=last_resort)
                     finally:
                         self._model = None if model.retired else model
 
@@ -196,34 +197,35 @@ class GpuOwner(Owner):
         self.account.trim()
         raise out_of_memory.explain(shortage, self.account) from shortage.error
 
-    def _shortage(self, model: LoadedModel, error: Exception) -> Shortage | None:
-        shortage = out_of_memory.recognise(error, self.account)
-        library_failed = not shortage and _LIBRARY_FAILURE.search(str(error))
-        if library_failed and not self._recipe.source.obstacle():
-            log.debug("A library failed in %s, so its model will be loaded again", self._label)
-            self._retire(model)
-        return shortage
-
-    def _fail(
+    def _ran_short(
         self,
         model: LoadedModel,
-        shortage: Shortage,
+        error: Exception,
         *,
         alone: bool = False,
         last_resort: bool = False,
-    ) -> None:
-        """Retires the model if it has failed, and raises unless the call is worth another try."""
+    ) -> bool:
+        """False if the error is stock's own. A shortage that is not worth another try raises."""
+        source = self._recipe.source
+        if not (shortage := out_of_memory.recognise(error, self.account)):
+            if _LIBRARY_FAILURE.search(str(error)) and not source.obstacle():
+                log.debug("A library failed in %s, so its model will be loaded again", self._label)
+                self._retire(model)
+            return False
+
         size = format_size(shortage.requested) if shortage.requested else "memory"
         log.debug("%s was refused %s", self._label, size)
         obstacle = None
+        # A refusal in a bind leaves the model sound. Without the guard there is no telling.
         if (model.memory and model.memory.refusal) or not self.account.guarded:
             self._recipe.has_run_short = True
             self._retire(model)
-            obstacle = self._recipe.source.obstacle()
+            obstacle = source.obstacle()
         final = last_resort or (alone and not model.retired)
         if final or obstacle or not shortage.repeatable or shortage.is_hopeless(self.account):
             remark = str(ModelChanged(obstacle)) if obstacle else ""
             raise out_of_memory.explain(shortage, self.account, remark) from shortage.error
+        return True
 
     def _retire(self, model: LoadedModel) -> None:
         self._retired.add(model)
