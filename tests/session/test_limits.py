@@ -188,16 +188,16 @@ def test_a_bound_run_is_repeated_unless_it_may_have_written_over_its_input(in_pl
     binding.bind_ortvalue_input("x", value)
     binding.bind_ortvalue_output("y", value) if in_place else binding.bind_output("y")
     session.run(None, rows(1, 256))
-    driver.gpu.gemms, driver.failing_allocation = 0, 2
-    driver.failures_in_a_row = 2  # the pool asks again once it has given idle blocks back
+    session.trim()
+    driver.gpu.gemms, driver.failing_allocation = 0, 2  # after the first MatMul
     if in_place:
         with pytest.raises(ortrocm.OutOfMemoryError):
             session.run_with_iobinding(binding)
-        assert driver.gpu.gemms < 3
+        assert driver.gpu.gemms == 1
     else:
         session.run_with_iobinding(binding)
         assert (binding.copy_outputs_to_cpu()[0] == x).all()
-        assert driver.gpu.gemms > 3
+        assert driver.gpu.gemms == 1 + 3
 
 
 @builds("rocm")
@@ -287,7 +287,7 @@ def test_a_binding_survives_a_copy_that_does_not_fit(driver):
     for _ in range(2):
         with pytest.raises(ortrocm.OutOfMemoryError):
             binding.bind_cpu_input("x", mebibytes(32)["x"])
-    with pytest.raises(RuntimeError, match="(?i)input"):
+    with pytest.raises(RuntimeError, match=r"(?i)input"):
         session.run_with_iobinding(binding)
     binding.bind_cpu_input("x", rows(2, 256)["x"])
     session.run_with_iobinding(binding)

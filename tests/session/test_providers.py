@@ -163,7 +163,7 @@ def test_the_chosen_gpu_gives_the_limit_and_holds_the_memory(driver):
     for device in (1, "0000:83:00.0", second.uuid, second, None):
         with ortrocm.InferenceSession(chain(), device=device) as session:
             in_threads(lambda thread: session.run(None, rows(100_000 * (thread + 1))), 2)
-            assert session.plan.limit == pytest.approx(10 * GIB - 512 * MIB, abs=IDLE_HIP)
+            assert session.plan.limit == 10 * GIB - 512 * MIB
             assert [held > 0 for held in driver.allocated] == [False, False, True, False]
     with pytest.raises(ortrocm.NoDeviceError, match=r"(?s)device=3 .*GPU 2 .*hidden by HIP_V"):
         ortrocm.InferenceSession(chain(), device=3)

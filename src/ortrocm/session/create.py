@@ -197,12 +197,12 @@ def _create_on_amd(
         for caveat in filter(None, (p.caveat(device, session_options) for p in choice.amd)):
             warn(caveat)
 
-        memory = _read_memory(device)
+        means = enforcement.decide(choice, wanted, trials, session_options, source.outline)
+        memory = _read_memory(device)  # after the trials, in which HIP takes memory for itself
         budget = compute_budget(
             wanted.limit, memory, promised=admitted.promised, booked=admitted.booked
         )
         log.debug("On %s, %s", device, budget.steps[-1])
-        means = enforcement.decide(choice, wanted, trials, session_options, source.outline)
         enforced, steps = means.report(budget, memory)
 
         providers = dict(choice.providers)

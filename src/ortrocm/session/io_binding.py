@@ -62,8 +62,8 @@ class Binding:
         native = self.native_on(model, alone)
         if self._lost:
             raise OrtRocmError(
-                f"The model was loaded again, and without the guard the inputs {sorted(self._lost)} "
-                "cannot be carried over from the GPU. Bind them again."
+                "The model was loaded again, and without the guard these inputs cannot be carried "
+                f"over from the GPU: {', '.join(sorted(self._lost))}. Bind them again."
             )
         devices = {name: bound.device_alone for name, bound in self._outputs.items()}
         variant = hash((*devices.items(), len(self._filled)))
