@@ -6,5 +6,6 @@ PYBIND11_MODULE(_native, module) {
   ortrocm::bind_memory(module);
   ortrocm::bind_hooks(module);
   ortrocm::bind_leases(module);
+  ortrocm::bind_background(module);
   ortrocm::bind_onnxruntime(module);
 }

@@ -1,8 +1,11 @@
 """Reads every setting: from the keyword, else the provider option, else the environment."""
 
+import datetime
 import logging
+import math
 import numbers
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -16,6 +19,18 @@ LIMIT_OPTIONS = ("gpu_mem_limit", "migraphx_mem_limit")
 # What ONNX Runtime takes, and reports, for "no limit".
 _UNLIMITED_OPTION_VALUES = ("0", str(2**64 - 1))
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-z]*)")
+_FOREVER = ("never", "none", "off", "inf")
+_SECONDS_IN = {
+    unit: seconds
+    for seconds, units in (
+        (0.001, ("ms",)),
+        (1, ("", "s", "sec", "secs", "second", "seconds")),
+        (60, ("m", "min", "mins", "minute", "minutes")),
+        (3600, ("h", "hr", "hour", "hours")),
+    )
+    for unit in units
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +43,8 @@ class Keywords:
     reserve: object = None
     reserve_timeout: object = None
     allocator: object = None
+    unload_after: object = None
+    name: object = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +57,8 @@ class Settings:
     reserve_timeout: float
     allocator: str
     allocator_setting: str
+    unload_after: float  # infinite for never
+    name: str | None
 
     @property
     def auto_device(self) -> bool:
@@ -63,9 +82,11 @@ def session_settings(keywords: Keywords, options: Mapping[str, str]) -> Settings
         device_setting=device_setting,
         require_gpu=_switch("require_gpu", keywords.require_gpu, default=False),
         reserve=_switch("reserve", keywords.reserve, default=False),
-        reserve_timeout=_seconds("reserve_timeout", keywords.reserve_timeout),
+        reserve_timeout=_seconds("reserve_timeout", keywords.reserve_timeout, default=0),
         allocator=_allocator(allocator_setting, allocator),
         allocator_setting=allocator_setting,
+        unload_after=_seconds("unload_after", keywords.unload_after, default=math.inf),
+        name=_name(keywords.name),
     )
 
 
@@ -104,14 +125,32 @@ def _allocator(setting: str, value: object) -> str:
     return name
 
 
-def _seconds(name: str, value: object) -> float:
+def _seconds(name: str, keyword: object, *, default: float) -> float:
+    setting, value = _first(name, keyword, {}, ())
     if value is None:
-        return 0
+        return default
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    if isinstance(value, str):
+        text = unquoted(value).lower()
+        if (match := _DURATION.fullmatch(text)) and match[2] in _SECONDS_IN:
+            return float(match[1]) * _SECONDS_IN[match[2]]
+        if text in _FOREVER:
+            return math.inf
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number of seconds, not {value!r}.")
+        kind = TypeError if keyword is not None else ValueError
+        raise kind(
+            f'{setting} must be a number of seconds, like 300 or "5m", or "never", not {value!r}.'
+        )
     if not float(value) >= 0:
-        raise ValueError(f"{name}={value!r} must be 0 or more seconds.")
+        raise ValueError(f"{setting}={value!r} must be 0 or more seconds.")
     return float(value)
+
+
+def _name(value: object) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise TypeError(f"name must be a string, not {value!r}.")
+    return value
 
 
 def _memory_limit(keyword: object, options: Mapping[str, str]) -> Limit:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -32,9 +33,10 @@ from ortrocm.providers.options import CPU, Options
 from ortrocm.providers.trial import Trials, loading_problem
 from ortrocm.session import cpu_fallback, enforcement, metadata, registry
 from ortrocm.session.cpu_fallback import GpuUnavailable
+from ortrocm.session.gpu_owner import GpuOwner
 from ortrocm.session.loaded_model import LoadedModel, Stock
 from ortrocm.session.model_source import ModelSource
-from ortrocm.session.owner import GpuOwner, Owner
+from ortrocm.session.owner import Owner
 from ortrocm.session.recipe import Recipe
 from ortrocm.settings import Keywords, Settings, session_settings
 from ortrocm.sharing import admission
@@ -165,6 +167,7 @@ def _check_foreign(provider: str, wanted: Settings) -> None:
     ignored = [wanted.limit.setting] * wanted.limit.explicit
     ignored += [wanted.device_setting] * (wanted.device is not None)
     ignored += ["reserve"] * wanted.reserve
+    ignored += ["unload_after"] * math.isfinite(wanted.unload_after)
     if ignored:
         warn(f"{' and '.join(ignored)} cannot be applied to {provider}. Use its own options.")
 
@@ -222,9 +225,8 @@ def _create_on_amd(
             means.trimmable_arena,
         )
         name = choice.amd[0].name
-        owner = GpuOwner(
-            recipe, Plan(name, device, memory, budget.limit, enforced, (*budget.steps, *steps))
-        )
+        plan = Plan(name, device, memory, budget.limit, enforced, (*budget.steps, *steps))
+        owner = GpuOwner(recipe, plan, wanted.name, wanted.unload_after)
     except BaseException:
         admitted.release()
         raise

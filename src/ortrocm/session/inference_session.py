@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from onnxruntime.capi import _pybind_state
 from onnxruntime.capi._pybind_state import EPFail
@@ -32,6 +32,16 @@ def _native_view(name: str) -> property:
     return property(lambda session: getattr(session._sess, name), lambda session, value: None)
 
 
+class _Overridable(Generic[T]):
+    """A property that gives way to an attribute: programs and subclasses set their own."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, session: Any, kind: type | None = None) -> T:
+        return cast(T, self) if session is None else self._read(session)
+
+
 class InferenceSession(Stock):  # type: ignore[misc]
     """onnxruntime.InferenceSession, on the right AMD GPU and within a memory limit.
 
@@ -42,6 +52,8 @@ class InferenceSession(Stock):  # type: ignore[misc]
     reserve: book `memory_limit` against other ortrocm sessions, in any process.
     reserve_timeout: the seconds to wait for room to book.
     allocator: "ortrocm", or "onnxruntime" to keep ONNX Runtime's own arena.
+    unload_after: the seconds of idleness after which the model leaves the GPU until its next run.
+    name: what errors, `ortrocm devices` and metrics call it. The default is its file's name.
     """
 
     __module__ = "ortrocm"  # so that unpickling the class imports ONNX Runtime first
@@ -63,18 +75,26 @@ class InferenceSession(Stock):  # type: ignore[misc]
         reserve: bool | None = None,
         reserve_timeout: float | None = None,
         allocator: str | None = None,
+        unload_after: float | str | None = None,
+        name: str | None = None,
         **kwargs: Any,
     ) -> None:
         if unknown := sorted(kwargs.keys() - _STOCK_KEYWORDS):
             log.warning("InferenceSession knows no argument %s", ", ".join(unknown))
         self.__keywords = Keywords(
-            memory_limit, device, require_gpu, reserve, reserve_timeout, allocator
+            memory_limit,
+            device,
+            require_gpu,
+            reserve,
+            reserve_timeout,
+            allocator,
+            unload_after,
+            name,
         )
         self.__may_fall_back = int(kwargs.get("enable_fallback", 1)) == 1
         self.__disabled_optimizers = set(kwargs.get("disabled_optimizers") or ())
-        self.__dict__.pop(
-            "_lifecycle", None
-        )  # unpickling, as insightface does it, comes here again
+        # Unpickling, as insightface does it, comes here again.
+        self.__dict__.pop("_lifecycle", None)
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
 
     def run(self, output_names: Any, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
@@ -89,11 +109,14 @@ class InferenceSession(Stock):  # type: ignore[misc]
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
         binding = iobinding._iobinding
-        if isinstance(binding, io_binding.Binding):
-            if binding.lifecycle.owner is self._lifecycle.owner:
-                return self._lifecycle.call(binding.run, run_options)
-            binding = binding.lifecycle.call(binding.native_on)  # another session's
-        return self._lifecycle.call(_run_once, "run_with_iobinding", (binding,), (), run_options)
+        if not isinstance(binding, io_binding.Binding):
+            return self.__run_with_native_binding(binding, run_options)
+        if binding.lifecycle.owner is self._lifecycle.owner:
+            return self._lifecycle.call(binding.run, run_options)
+        # It is another session's, whose model must stay loaded meanwhile.
+        return binding.lifecycle.call(
+            lambda *lease: self.__run_with_native_binding(binding.native_on(*lease), run_options)
+        )
 
     def run_with_ortvaluevector(
         self,
@@ -155,6 +178,15 @@ class InferenceSession(Stock):  # type: ignore[misc]
     def trim(self) -> None:
         """Gives cached GPU memory back. The weights stay."""
         self._lifecycle.trim()
+
+    def unload(self) -> None:
+        """Waits for running calls, then gives all GPU memory back. The next run loads it again."""
+        self._lifecycle.unload()
+
+    @_Overridable
+    def loaded(self) -> bool:
+        """Whether the model is in memory now."""
+        return self._lifecycle.owner.loaded
 
     def close(self) -> None:
         """Waits for running calls, then gives all memory back."""
@@ -236,6 +268,9 @@ class InferenceSession(Stock):  # type: ignore[misc]
                 raise
             self.__fall_back(owner, error)
         return lifecycle.call(runs.run_feed, method, output_names, feed, run_options)
+
+    def __run_with_native_binding(self, native: Any, run_options: Any) -> None:
+        self._lifecycle.call(_run_once, "run_with_iobinding", (native,), (), run_options)
 
     def __fall_back(self, failed: Owner, error: Exception) -> None:
         reason = f"{failed.plan.provider} failed in a run. Make a new session to retry it. {error}"

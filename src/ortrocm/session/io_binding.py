@@ -109,6 +109,9 @@ class Binding:
             self._lost, self._unseen, self._filled = self._lost | self._unseen, set(), set()
             native.clear_binding_inputs()  # an output that the caller holds keeps `native` alive
 
+    def can_leave(self) -> bool:
+        return not self._unseen
+
     def _outputs_as_they_are(self) -> dict[str, BoundValue]:
         """As in stock, an output that a run has allocated is bound from then on."""
         values = self._native.get_outputs()

@@ -11,7 +11,8 @@ from ortrocm import _native
 from ortrocm.errors import OrtRocmError, ProviderError
 from ortrocm.hardware import hip
 from ortrocm.memory.account import SessionAccount
-from ortrocm.session.owner import Attempt, GpuOwner, Owner
+from ortrocm.session.gpu_owner import GpuOwner
+from ortrocm.session.owner import Attempt, Owner
 from ortrocm.session.run_async import AsyncRuns
 
 T = TypeVar("T")
@@ -44,6 +45,10 @@ class Lifecycle:
                     return owner.trim()
             self._await_change()
 
+    def unload(self) -> None:
+        self.check_usable()
+        self.owner.unload()
+
     def replace(self, create: Callable[[Owner | None], Owner], only: Owner | None = None) -> None:
         """`create` is told the owner that it replaces, unless a copy of the session keeps that.
 
@@ -56,7 +61,7 @@ class Lifecycle:
                 return
             if leaving := len(old.users) == 1:
                 old.drain()
-                old.unload()  # the new model may need its memory
+                old.make_way()
             self._adopt(create(old if leaving else None))
             self._leave(old)
             if self._ended:  # it was closed meanwhile

@@ -26,6 +26,8 @@ class Dependant(Protocol):
 
     def leave(self, model: "LoadedModel") -> None: ...
 
+    def can_leave(self) -> bool: ...
+
 
 class LoadedModel:
     """Use it only `with model.leases`, and then only if it is not `retired`.
@@ -83,7 +85,8 @@ class LoadedModel:
         options.terminate, options.log_severity_level = True, 4
         arguments: Any = ([self.stock._outputs_meta[0].name], {}, options)
         with contextlib.suppress(Fail):  # that it was cancelled
-            self.memory.copy(self.stock._sess.run, arguments, True)
+            # Beside one of the model's runs, it would take library handles of its own.
+            self.memory.copy(self.stock._sess.run, arguments, self.leases.count > 1)
 
     def _free(self) -> None:
         try:

@@ -17,7 +17,8 @@ from ortrocm.errors import OrtRocmError
 from ortrocm.memory import c_api
 from ortrocm.session.model_outline import Outline, read_outline
 
-# An open file stays readable after it is deleted or replaced. Beyond this many, files must stay.
+# An open file stays readable after it is deleted or replaced. Beyond this many, a model is
+# copied before it is unloaded.
 _MOST_OPEN_FILES = 64
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
@@ -27,6 +28,7 @@ class ModelChanged(OrtRocmError):
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"This session must load its model again, but {reason}. Make a new one.")
+        self.reason = reason
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrtRocmError, self.args
@@ -51,6 +53,10 @@ class _File:
         self._descriptor = _descriptors.get(inode)
         if not self._descriptor and len(_descriptors) < _MOST_OPEN_FILES:
             self._descriptor = _descriptors[inode] = _Descriptor(path)
+
+    @property
+    def is_open(self) -> bool:
+        return self._descriptor is not None
 
     def is_in_place(self) -> bool:
         try:
@@ -87,16 +93,20 @@ class _Folder:
     """Removed with this object, but not by a forked child."""
 
     def __init__(self) -> None:
-        self.path = path = tempfile.mkdtemp(prefix="ortrocm-")
-        maker = os.getpid()
-        weakref.finalize(self, lambda: os.getpid() == maker and shutil.rmtree(path, True))
+        self.path = tempfile.mkdtemp(prefix="ortrocm-")
+        weakref.finalize(self, self._remove, self.path, os.getpid())
+
+    @staticmethod
+    def _remove(path: str, maker: int) -> None:
+        if os.getpid() == maker:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 class ModelSource:
-    def __init__(self, model: str | bytes, options: Any) -> None:
+    def __init__(self, model: str | bytes, options: Any, own_folder: _Folder | None = None) -> None:
         self.given, self.outline = model, Outline(readable=False)
         self.name = "" if isinstance(model, bytes) else os.path.basename(model)
-        self._options = options
+        self._options, self._own_folder = options, own_folder
         self._files: dict[str, _File] = {}  # by their paths from the model's folder
         self._lost: str | None = None
         self._folder = ""
@@ -129,6 +139,14 @@ class ModelSource:
         if self._options_hold_weights():
             return "its SessionOptions hold initializers, which the program may have freed since"
         return self._lost
+
+    def outlasting_deletion(self) -> "ModelSource":
+        """Itself if its files are held open or are its own, else a copy. May raise ModelChanged."""
+        if self._own_folder or all(file.is_open for file in self._files.values()):
+            return self
+        path, folder = self._copy()
+        self.check(copied=True)
+        return ModelSource(path, self._options, folder)
 
     def again(self) -> tuple[str | bytes, _Folder | None]:
         """What to load, and a folder to keep while it is loaded. Call `check` afterwards."""

@@ -15,10 +15,24 @@ class Entry(Protocol):
     @property
     def model_name(self) -> str: ...
 
+    @property
+    def loaded(self) -> bool: ...
+
+    @property
+    def busy(self) -> bool: ...
+
+    last_used: float
+
     def trim_if_idle(self) -> None: ...
+
+    def unloading_obstacle(self) -> str | None: ...
+
+    def unload_if_idle(self, reason: str) -> bool: ...
 
 
 cpu_fallbacks = Tally()
+shortages = Tally()  # refusals, those that a second try got over included
+unloads = Tally()
 _serial_numbers = itertools.count(1)
 _entries: "weakref.WeakValueDictionary[int, Entry]" = weakref.WeakValueDictionary()
 

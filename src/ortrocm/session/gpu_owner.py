@@ -1,0 +1,259 @@
+"""The owner of a model on an AMD GPU, which it can unload and load again.
+
+Nothing runs again on a native session that has been refused memory. The call that was refused, and
+those that overlapped it, are repeated one by one on a model that is loaded afresh.
+"""
+
+import contextlib
+import logging
+import re
+import threading
+import time
+import weakref
+from typing import Any, TypeVar
+
+from ortrocm import _native
+from ortrocm.errors import OrtRocmError
+from ortrocm.memory import out_of_memory
+from ortrocm.memory.account import SessionAccount
+from ortrocm.memory.plan import Plan
+from ortrocm.session import eviction, idle, registry, room
+from ortrocm.session.loaded_model import LoadedModel, StaleWeights
+from ortrocm.session.model_source import ModelChanged
+from ortrocm.session.owner import LONG_WAIT, Attempt, Owner, wait_until
+from ortrocm.session.recipe import Recipe
+from ortrocm.session.unloading import Unloading
+from ortrocm.sizes import format_size
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# A kernel whose library fails is left as half updated as one that is refused memory, and MIGraphX
+# keeps a program that it could not compile. The error stays stock's; only the model is replaced.
+_LIBRARY_FAILURE = re.compile(r"MIOPEN failure|Failed to call function")
+# Seconds to wait for the calls on a failed model, which stop at their next allocation.
+_BRIEF_WAIT = 1
+
+
+class GpuOwner(Owner):
+    def __init__(self, recipe: Recipe, plan: Plan, name: str | None, unload_after: float) -> None:
+        super().__init__(None, plan)
+        self._recipe = recipe
+        # Metrics must be UTF-8, and a file's name need not be.
+        self.model_name = (name or recipe.source.name).encode(errors="replace").decode()
+        self.last_used = time.monotonic()
+        self._lock = threading.RLock()  # held while a model is loaded, and for second tries
+        self._retired: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
+        self._released = False
+        self._unloading = Unloading(recipe)
+        self._timers = idle.timers(self, unload_after)
+        self._serial = registry.add(self)
+        try:
+            self._model = self._load()
+            self.attributes = self._model.attributes()
+            self._unloading.check_setting(unload_after, self._label)
+        except BaseException:
+            self._release()
+            raise
+        self.last_used = time.monotonic()
+        for timer in self._timers[1:]:  # until it has run, there is nothing to trim
+            timer.start()
+
+    @property
+    def account(self) -> SessionAccount:
+        return self._recipe.account
+
+    @property
+    def busy(self) -> bool:
+        return self.calls.count > 0
+
+    def call(self, attempt: Attempt[T], arguments: tuple[Any, ...]) -> T:
+        try:
+            while True:
+                model = self._model or self._current()
+                with model.leases:
+                    try:
+                        if not model.retired:
+                            return attempt(model, False, *arguments)
+                    except StaleWeights:
+                        pass
+                    except Exception as error:
+                        if not self._ran_short(model, error):
+                            raise
+                        break
+                    self._retire(model)
+            return self._try_again(attempt, arguments)
+        finally:
+            now = self.last_used = time.monotonic()
+            for timer in self._timers:
+                if timer.due <= now:
+                    timer.start()
+
+    def unload(self) -> None:
+        if model := self._model:
+            if obstacle := self._unloading.prepare(model):
+                raise OrtRocmError(f"Cannot unload {self._label}: {obstacle}.")
+            self._unload(model, "the program asks for it")
+        if not self.calls.mine:  # as in a signal handler
+            leaving = list(self._retired)
+            wait_until(lambda: all(model.freed for model in leaving))
+        self.account.trim()
+
+    def unload_if_idle(self, reason: str) -> bool:
+        """A call that arrives meanwhile keeps the model for as long as it lasts."""
+        if not (model := self._model) or self.busy or not self.open:
+            return False
+        if obstacle := self._unloading.prepare(model):
+            log.debug("Not unloading %s: %s", self._label, obstacle)
+        if obstacle or self.busy:
+            return False
+        self._unloading.was_automatic()
+        self._unload(model, reason)
+        self.account.trim()
+        return True
+
+    def unloading_obstacle(self) -> str | None:
+        return self._unloading.obstacle(self._model)
+
+    def make_way(self) -> None:
+        if (model := self._model) and not self._recipe.source.obstacle():
+            self._retire(model)
+            self.account.trim()
+
+    def trim(self) -> None:
+        log.debug("Trimming %s", self._label)
+        if model := self._model:
+            with model.leases, contextlib.suppress(_native.Untrusted):
+                if not model.retired:
+                    model.trim_arena()
+        self.account.trim()
+
+    def trim_if_idle(self) -> None:
+        if not self.busy:
+            with self.calls:
+                if self.open:
+                    self.trim()
+
+    def remember(self, method: str, *arguments: Any) -> None:
+        if method == "end_profiling":
+            self._recipe.profiling_ended = True
+        else:
+            self._recipe.later_calls.append((method, arguments))
+
+    @property
+    def _label(self) -> str:
+        return f"session {self._serial} ({self.model_name or 'from bytes'}) on {self.plan.device}"
+
+    def _current(self) -> LoadedModel:
+        with self._lock:
+            model = self._model = self._model or self._load()
+        self._unloading.has_come_back()
+        return model
+
+    def _unload(self, model: LoadedModel, reason: str) -> None:
+        log.debug("Unloading %s: %s", self._label, reason)
+        registry.unloads.add(self._label)
+        self._retire(model)
+
+    def _try_again(self, attempt: Attempt[T], arguments: tuple[Any, ...]) -> T:
+        """Ends at the latest with a try alone on a fresh model, which no other call has seen."""
+        with self._lock:
+            patience = _BRIEF_WAIT
+            while True:
+                all_freed = self._make_room(patience)
+                model = self._model
+                last_resort = model is None and (all_freed or patience == LONG_WAIT)
+                patience = LONG_WAIT if model is None else patience
+                model = model or self._load()
+                with model.leases:
+                    try:
+                        if not model.retired:
+                            return attempt(model, True, *arguments)
+                    except StaleWeights:
+                        self._retire(model)
+                    except Exception as error:
+                        if not self._ran_short(model, error, alone=True, last_resort=last_resort):
+                            raise
+                    finally:
+                        self._model = None if model.retired else model
+
+    def _load(self) -> LoadedModel:
+        eviction.make_room_to_load(self, self._recipe.source.size)
+        alone = False
+        while True:
+            log.debug("Loading %s%s", self._label, " again" if self._recipe.loads else "")
+            try:
+                return self._recipe.load(alone=alone)
+            except Exception as error:
+                if not (shortage := out_of_memory.recognise(error, self.account)):
+                    raise
+            registry.shortages.add(self._label)
+            if shortage.is_hopeless(self.account):
+                break
+            if not eviction.relieve(self, shortage, patient=alone):
+                if alone:
+                    break
+                alone = self._recipe.has_run_short = True
+            self._make_room(LONG_WAIT)
+        self.account.trim()
+        raise out_of_memory.explain(shortage, self.account) from shortage.error
+
+    def _ran_short(
+        self,
+        model: LoadedModel,
+        error: Exception,
+        *,
+        alone: bool = False,
+        last_resort: bool = False,
+    ) -> bool:
+        """False if the error is stock's own. A shortage that is not worth another try raises."""
+        source = self._recipe.source
+        if not (shortage := out_of_memory.recognise(error, self.account)):
+            if _LIBRARY_FAILURE.search(str(error)) and not source.obstacle():
+                log.debug("A library failed in %s, so its model will be loaded again", self._label)
+                self._retire(model)
+            return False
+
+        size = format_size(shortage.requested) if shortage.requested else "memory"
+        log.debug("%s was refused %s", self._label, size)
+        registry.shortages.add(self._label)
+        obstacle = None
+        # A refusal in a bind leaves the model sound. Without the guard there is no telling.
+        if (model.memory and model.memory.refusal) or not self.account.guarded:
+            self._recipe.has_run_short = True
+            self._retire(model)
+            obstacle = source.obstacle()
+        final = last_resort or (alone and not model.retired)
+        futile = obstacle or not shortage.repeatable or shortage.is_hopeless(self.account)
+        if futile or (not eviction.relieve(self, shortage, patient=final) and final):
+            remark = str(ModelChanged(obstacle)) if obstacle else ""
+            raise out_of_memory.explain(shortage, self.account, remark) from shortage.error
+        return True
+
+    def _retire(self, model: LoadedModel) -> None:
+        self._retired.add(model)
+        if self._model is model:
+            self._model = None
+        model.retire()
+
+    def _make_room(self, patience: float) -> bool:
+        """Whether this session's failed models have all been freed."""
+        self.trim()
+        room.trim_idle_sessions(self.account.device.index)
+        others = [model for model in list(self._retired) if not model.leases.mine]
+        return wait_until(lambda: all(model.freed for model in others), patience)
+
+    def _release(self) -> None:
+        registry.remove(self._serial)
+        super()._release()
+        self.account.close()
+        self._released = True
+        if held := self.account.usage().held:
+            log.info("%s stay on %s while OrtValues use them", format_size(held), self.plan.device)
+
+    def _is_released(self) -> bool:
+        return self._released
+
+    def __del__(self) -> None:
+        if not self._released:
+            self._release()

@@ -1,0 +1,224 @@
+"""Idle memory goes back, idle models unload, and more models are served than fit."""
+
+import os
+import threading
+import time
+import warnings
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import ortrocm
+from ortrocm.session import idle, model_source, registry
+from tests.differential.models import save_with_external_weights, shifting
+from tests.faults.support import (
+    assert_shifted,
+    left_behind,
+    numbers,
+    options_with,
+    run,
+    wait_until,
+)
+from tests.simulator.hosts import MIB
+from tests.support import AMD, CPU, ROCM, amd_builds, builds, host, python, sanitized
+
+WIDTH = 2048  # one layer's weights take 16 MiB
+X = np.arange(WIDTH, dtype=np.float32)[None]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    wait_until(lambda: condition() or time.monotonic() > deadline)
+    assert condition()
+
+
+def thread_count():
+    return len(os.listdir("/proc/self/task"))
+
+
+def wide_models(count, folder, **keywords):
+    """Sessions whose answers all differ: number n shifts by n."""
+    for shift in range(count):
+        (folder / f"{shift}.onnx").write_bytes(shifting(shift, width=WIDTH))
+    return (ortrocm.InferenceSession(folder / f"{n}.onnx", **keywords) for n in range(count))
+
+
+@amd_builds
+@host("radeon")
+@pytest.mark.parametrize("allocator", ["ortrocm", "onnxruntime"])
+def test_an_idle_session_gives_back_what_its_runs_took(driver, monkeypatch, allocator):
+    monkeypatch.setattr(idle, "TRIM_AFTER", 1)
+    driver.skip_arithmetic = True
+    session = ortrocm.InferenceSession(shifting(1), allocator=allocator)
+    threads, visible = thread_count(), threading.enumerate()
+    run(session, numbers(0.01))
+    session.trim()
+    at_rest = session.memory_usage().held
+    for _ in range(2):
+        run(session, numbers(32))
+        assert session.memory_usage().peak >= at_rest + 60 * MIB
+        assert threading.enumerate() == visible
+        eventually(lambda: session.memory_usage().held <= at_rest)
+        eventually(lambda: thread_count() == threads)  # nothing is left to wake up
+    assert session.loaded
+
+
+@amd_builds
+@sanitized
+@host("radeon")
+def test_an_unloaded_model_comes_back_the_same_without_its_files(driver, tmp_path, monkeypatch):
+    before = left_behind(driver)
+    for most_open in (64, 0):  # held open, and then too many for that
+        monkeypatch.setattr(model_source, "_MOST_OPEN_FILES", most_open)
+        path = save_with_external_weights(shifting(3), tmp_path / "model.onnx")
+        with ortrocm.InferenceSession(path) as session:
+            binding, x = session.io_binding(), numbers(1)
+            binding.bind_cpu_input("x", x)
+            binding.bind_output("y")
+            assert_shifted(run(session, x), x, 3)
+
+            session.unload()
+            for file in tmp_path.iterdir():
+                file.unlink()
+            assert [i.name for i in (*session.get_inputs(), *session.get_outputs())] == ["x", "y"]
+            assert session.get_modelmeta().graph_name == "test"
+            assert AMD in session.get_provider_options()
+            assert session.get_providers()[0] == AMD
+            assert session.get_session_options()
+            session.trim()
+            assert not session.loaded
+            assert (session.memory_usage().held, driver.gpu.allocated) == (0, before)
+
+            session.run_with_iobinding(binding)
+            assert session.loaded
+            assert_shifted(binding.copy_outputs_to_cpu()[0], x, 3)
+            session.unload()
+            assert_shifted(run(session, x), x, 3)
+        assert not session.loaded
+        del session, binding
+
+
+@amd_builds
+@sanitized
+@host("radeon", env={"ORTROCM_UNLOAD_AFTER": "0.2s"})
+def test_an_idle_model_unloads_and_a_running_one_does_not(driver):
+    before, x = left_behind(driver), numbers(0.01)
+    session = ortrocm.InferenceSession(shifting(2))
+    kept = ortrocm.InferenceSession(shifting(2), unload_after="never")
+    eventually(lambda: not session.loaded)  # though it has never run
+    assert kept.loaded
+    kept.close()
+
+    assert_shifted(run(session, x), x, 2)
+    driver.gpu.gemm_us, gemms = 1_000_000, driver.gpu.gemms
+    runner = threading.Thread(target=run, args=(session, x))
+    runner.start()
+    wait_until(lambda: session._lifecycle.owner.busy and session.loaded)
+    unloads = registry.unloads.count
+    time.sleep(0.5)
+    assert registry.unloads.count == unloads or not session._lifecycle.owner.busy
+    runner.join()
+    assert driver.gpu.gemms == gemms + 1
+    eventually(lambda: driver.gpu.allocated == before)
+    assert not session.loaded
+
+
+@builds("rocm")
+@host("radeon")
+def test_a_model_that_cannot_come_back_the_same_stays(tmp_path):
+    path = tmp_path / "model.onnx"
+    path.write_bytes(shifting(1))
+    overwritten = ortrocm.InferenceSession(path, name="faces")
+    path.write_bytes(shifting(2, 3))
+    with pytest.raises(ortrocm.OrtRocmError, match=r"Cannot unload .*faces.*model.onnx has chang"):
+        overwritten.unload()
+    assert_shifted(run(overwritten, numbers(0.01)), numbers(0.01), 1)
+
+    options = options_with(enable_profiling=True, profile_file_prefix=str(tmp_path / "profile"))
+    with pytest.warns(RuntimeWarning, match="unload_after has no effect.*profile"):
+        profiled = ortrocm.InferenceSession(shifting(1), options, unload_after=3600)
+    with pytest.raises(ortrocm.OrtRocmError, match="end_profiling"):
+        profiled.unload()
+    profiled.end_profiling()
+    profiled.unload()
+
+    graph = ortrocm.InferenceSession(shifting(1), providers=[(ROCM, {"enable_hip_graph": "1"})])
+    with pytest.raises(ortrocm.OrtRocmError, match="captured graph"):
+        graph.unload()
+    assert (overwritten.loaded, profiled.loaded, graph.loaded) == (True, False, True)
+
+
+@amd_builds
+@host("radeon")
+@pytest.mark.parametrize("bound", ["the GPU", "the process limit"])
+def test_more_models_than_fit(driver, tmp_path, bound):
+    driver.handle_workspace = 0
+    left_behind(driver)
+    if bound == "the GPU":
+        driver.occupy(compute=driver.gpu.total - driver.gpu.held - 80 * MIB)
+    else:
+        ortrocm.set_process_limit(76 * MIB)
+    sessions = []
+    for shift, session in enumerate(wide_models(8, tmp_path)):
+        sessions.append(session)
+        assert_shifted(run(session, X), X, shift)
+        assert sessions[0].loaded
+        assert_shifted(run(sessions[0], X), X, 0)  # the one in use
+    loaded = [number for number, session in enumerate(sessions) if session.loaded]
+    assert loaded in ([0, 6, 7], [0, 5, 6, 7])
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for shift, session in [*enumerate(sessions)] * 2:
+            assert_shifted(run(session, X), X, shift)
+    assert ["over and over" in str(warning.message) for warning in caught] == [True]
+
+
+@builds("rocm")
+@host("radeon")
+def test_nothing_is_unloaded_in_vain(driver, tmp_path):
+    driver.handle_workspace, driver.skip_arithmetic = 0, True
+    ortrocm.set_process_limit(100 * MIB)
+    neighbour, changed = wide_models(2, tmp_path)
+    (tmp_path / "1.onnx").write_bytes(b"")
+    with pytest.raises(ortrocm.OutOfMemoryError):
+        run(ortrocm.InferenceSession(shifting(1), memory_limit=40 * MIB), numbers(25))
+    session = ortrocm.InferenceSession(shifting(1))
+    with pytest.raises(ortrocm.OutOfMemoryError):
+        run(session, numbers(45))
+    assert neighbour.loaded
+
+    run(session, numbers(35))
+    assert (neighbour.loaded, changed.loaded) == (False, True)
+
+
+@builds("rocm")
+@host("radeon")
+def test_a_program_ends_while_timers_run():
+    program = """
+import atexit, threading, ortrocm
+from tests.models import chain, rows
+atexit.register(lambda: print(sessions[0].run(None, rows())[0].sum()))
+sessions = [ortrocm.InferenceSession(chain(), unload_after=n) for n in (0, 0.001, 3600)]
+for session in sessions:
+    session.run(None, rows())
+for thread in threading.enumerate()[1:]:
+    thread.join()
+"""
+    assert python(program) == "496.0\n"
+
+
+def test_a_cpu_session_has_nothing_to_unload():
+    session = ortrocm.InferenceSession(shifting(1), providers=[CPU], unload_after=0, name="n")
+    session.unload()
+    assert session.loaded
+
+
+def test_programs_keep_their_own_attributes():
+    class Model(ortrocm.InferenceSession):
+        def __init__(self):
+            self.loaded = "not yet"
+            super().__init__(shifting(1), onnxruntime.SessionOptions(), [CPU])
+
+    assert Model().loaded == "not yet"
