@@ -64,6 +64,19 @@ def test_bench_checks_its_built_in_model(driver):
     assert "away from numpy's" in result.stderr
 
 
+@builds("rocm")
+@host("radeon")
+def test_bench_compares_allocators_on_several_threads(driver):
+    driver.gpu.gemm_us = 2000
+    found = report("bench", "--threads", "3", "--shape", "x=4x256")
+    assert (found["threads"], found["runs"]) == (3, driver.gpu.gemms - 1)
+    # Each run that overlaps another makes library handles of its own.
+    assert found["memory"]["peak"] > 2 * 4 * driver.handle_workspace
+    text = cli("bench", "--threads", "2", "--allocator", "onnxruntime").stdout
+    assert "allocator: onnxruntime" in text
+    assert "runs on 2 threads" in text
+
+
 @amd_builds
 @host("radeon")
 def test_bench_suggests_a_limit_that_works(driver, tmp_path):
@@ -94,6 +107,9 @@ def test_bench_without_a_gpu_runs_on_the_cpu_and_says_why():
         ([__file__], "cannot run this model"),
         (["--memory-limit", "80"], "under 1 MiB"),
         (["--shape", "x"], "like input_ids=1x128"),
+        (["--threads", "0"], "not a number from 1 to 256"),
+        (["--threads", "2", "--all-gpus"], "leave --threads out"),
+        (["--allocator", "arena"], "names no allocator"),
         (["--shape", "z=1"], "the inputs are x"),
         (["--shape", "x=1x2"], "the model wants ['batch', 256]"),
     ],

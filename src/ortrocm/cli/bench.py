@@ -7,18 +7,16 @@ import json
 import math
 import os
 import re
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ortrocm.cli import bench_pool
+from ortrocm.cli import bench_pool, bench_timing
 from ortrocm.errors import OrtRocmError, ProviderError
 from ortrocm.memory.plan import Plan
 from ortrocm.session import session_class
 from ortrocm.sizes import MIB, format_size
 
-_SECONDS = 2
-_FEWEST_RUNS, _MOST_RUNS = 10, 2000
+_MOST_THREADS = 256
 _LIMIT_MARGIN = 1.15
 
 
@@ -36,6 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--device", help='an index, PCI address or UUID, or "auto"')
     where.add_argument("--all-gpus", action="store_true", help="time a SessionPool instead")
+    parser.add_argument(
+        "--threads", type=_threads, default=1, metavar="N", help="threads that share the session"
+    )
+    parser.add_argument("--allocator", metavar="NAME", help='"ortrocm" or "onnxruntime"')
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -46,13 +48,13 @@ def execute(arguments: argparse.Namespace) -> int:
 
     if arguments.model and not os.path.isfile(arguments.model):
         raise ValueError(f"There is no model file {arguments.model!r}.")
+    if arguments.all_gpus and arguments.threads > 1:
+        raise ValueError("--all-gpus runs one thread on each GPU, so leave --threads out.")
     model = arguments.model or bench_inputs.built_in_model()
-    where = {} if arguments.all_gpus else {"device": arguments.device}
+    keywords = {"memory_limit": arguments.memory_limit, "allocator": arguments.allocator}
+    keywords |= {} if arguments.all_gpus else {"device": arguments.device}
     runner_type = SessionPool if arguments.all_gpus else session_type
-    with (
-        _runtime_errors(),
-        runner_type(model, memory_limit=arguments.memory_limit, **where) as runner,
-    ):
+    with _runtime_errors(), runner_type(model, **keywords) as runner:
         sessions = [w.session for w in runner._workers] if arguments.all_gpus else [runner]
         for session in () if arguments.json else sessions:
             print(session.plan, flush=True)
@@ -67,16 +69,27 @@ def execute(arguments: argparse.Namespace) -> int:
             "model": arguments.model,
             "shapes": {name: list(value.shape) for name, value in feed.items()},
             "answer_checked": not arguments.model,
-            **(bench_pool.measure if arguments.all_gpus else _measure)(runner, feed, check),
         }
+        if arguments.all_gpus:
+            report |= bench_pool.measure(runner, feed, check)
+        else:
+            report |= _measure(runner, feed, check, arguments.threads)
     print(json.dumps(report, indent=2) if arguments.json else _render(report))
     return 0
 
 
-def _measure(session: Any, feed: dict[str, Any], check: Callable[[Any], None]) -> dict[str, Any]:
+def _measure(
+    session: Any, feed: dict[str, Any], check: Callable[[Any], None], threads: int
+) -> dict[str, Any]:
     check(session.run(None, feed))  # not timed: it allocates, and MIGraphX compiles
-    statistics = _statistics(_time_runs(session, feed))
-    return {"plan": _plan_fields(session.plan), **statistics, "memory": _memory(session)}
+    timing = bench_timing.measure(lambda: session.run(None, feed), check, threads)
+    return {"plan": _plan_fields(session.plan), **timing, "memory": _memory(session)}
+
+
+def _threads(text: str) -> int:
+    if not (text.strip().isdecimal() and 1 <= int(text) <= _MOST_THREADS):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {_MOST_THREADS}")
+    return int(text)
 
 
 def _shape(text: str) -> tuple[str, list[int]]:
@@ -96,36 +109,6 @@ def _runtime_errors() -> Iterator[None]:
         raise OrtRocmError(
             f"ONNX Runtime cannot run this model or these shapes: {error}"
         ) from error
-
-
-def _time_runs(session: Any, feed: dict[str, Any]) -> list[float]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    times: list[float] = []
-    spent = 0.0
-    # The bar is drawn between runs: a thread of its own would disturb the timing.
-    with Progress(
-        console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-    ) as progress:
-        task, shown = progress.add_task("Running", total=100), 0
-        while shown < 100:
-            start = time.perf_counter()
-            session.run(None, feed)
-            times.append(time.perf_counter() - start)
-            spent += times[-1]
-            done = min(len(times) / _FEWEST_RUNS, max(spent / _SECONDS, len(times) / _MOST_RUNS))
-            if int(100 * done) > shown:
-                shown = int(100 * done)
-                progress.update(task, completed=shown, refresh=True)
-    return times
-
-
-def _statistics(times: list[float]) -> dict[str, Any]:
-    ordered = sorted(times)
-    latency = {f"p{p}": 1000 * ordered[math.ceil(len(times) * p / 100) - 1] for p in (50, 90, 99)}
-    return {"runs": len(times), "latency_ms": latency, "runs_per_second": len(times) / sum(times)}
 
 
 def _plan_fields(plan: Plan) -> dict[str, Any]:
@@ -149,9 +132,10 @@ def _render(report: dict[str, Any]) -> str:
     ]
     if "gpus" in report:
         return "\n".join([*lines, *bench_pool.render(report)])
+    threads = f" on {report['threads']} threads" if report["threads"] > 1 else ""
     lines += [
         "latency:    " + "  ".join(f"{p} {ms:.3f} ms" for p, ms in report["latency_ms"].items()),
-        f"throughput: {report['runs_per_second']:,.1f} runs/s over {report['runs']} runs",
+        f"throughput: {report['runs_per_second']:,.1f} runs/s over {report['runs']} runs{threads}",
     ]
     if memory := report["memory"]:
         lines += [
