@@ -1,6 +1,7 @@
 """Takes each step on ortrocm and on stock, and judges what ortrocm did."""
 
 import gc
+import time
 
 import ortrocm
 from tests.differential.program import Error, Program, outcome
@@ -110,14 +111,18 @@ class Comparison:
             self._program.create("last", "matmul", {})
             self._program.close("last")
             self._program.drop_all()
-            if self.driver.gpu.allocated > self._allocated_at_start:
+            deadline = time.monotonic() + 5  # a timer may be unloading a session just now
+            while self.driver.gpu.allocated > self._allocated_at_start:
+                if time.monotonic() > deadline:
+                    break
                 gc.collect()
         return self.driver.gpu.allocated - self._allocated_at_start
 
-    def add_session(self, name, footprint):
+    def add_session(self, name, footprint, unload_after=None):
         """Returns whether there was room for it."""
         self.footprints[name] = footprint
-        result = self.ours("create", name, footprint.kind, {"memory_limit": footprint.limit})
+        keywords = {"memory_limit": footprint.limit, "unload_after": unload_after}
+        result = self.ours("create", name, footprint.kind, keywords)
         if self.excused(result, name, 0):
             del self.footprints[name]
             return False

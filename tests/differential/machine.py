@@ -20,9 +20,8 @@ MOST_SESSIONS = 3
 WEIGHTED_STEPS = []
 
 kinds = st.sampled_from(models.KINDS)
-limits = (
-    st.none() | st.integers(2, 24) | st.integers(2, 120)
-)  # in MiB, on top of one thread's handles
+# In MiB, on top of one thread's handles.
+limits = st.none() | st.integers(2, 24) | st.integers(2, 120)
 inputs = st.builds(
     models.Input,
     batch=st.integers(1, models.MOST_BATCH),
@@ -73,15 +72,15 @@ class Programs(RuleBasedStateMachine):
         self.compare.set_up_driver(late_streams=late_streams, handle_workspace=workspace)
         self.create(kind, limit)
 
-    @step(2, kind=kinds, limit=limits)
-    def create(self, kind, limit):
+    @step(2, kind=kinds, limit=limits, unload_after=st.sampled_from([None, None, 0, 0.003]))
+    def create(self, kind, limit, unload_after=None):
         if len(self.open) == MOST_SESSIONS:
             return
         name, self.last_created = next(self.names), (kind, limit)
         footprint = Footprint(kind, handle_count(kind) * self.compare.driver.handle_workspace)
         if limit and "limit" in self.hazards:
             footprint.limit = limit * MIB + footprint.handles
-        if self.compare.add_session(name, footprint):
+        if self.compare.add_session(name, footprint, unload_after):
             self.open.append(name)
 
     @step(8, "open", xs=st.lists(inputs, min_size=1, max_size=4), as_values=st.booleans())
@@ -114,7 +113,7 @@ class Programs(RuleBasedStateMachine):
         3,
         "open",
         work=st.lists(st.tuples(picks, inputs), min_size=2, max_size=4),
-        chore=st.sampled_from([None, "trim", "close"]),
+        chore=st.sampled_from([None, "trim", "unload", "close"]),
     )
     def run_in_threads(self, first, work, chore):
         jobs = [(pick(self.open, index), x) for index, x in work]
@@ -172,6 +171,10 @@ class Programs(RuleBasedStateMachine):
     @step(1, "open")
     def trim(self, name):
         self.compare.same(self.compare.ours("trim", name), None)
+
+    @step(2, "open")
+    def unload(self, name):
+        self.compare.same(self.compare.ours("unload", name), None)
 
     @step(1, "open")
     def close(self, name):

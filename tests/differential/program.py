@@ -122,6 +122,9 @@ class Program:
     def trim(self, name):
         self.sessions[name].trim()
 
+    def unload(self, name):
+        self.sessions[name].unload()
+
     def close(self, name):
         self.sessions[name].close()
 

@@ -60,6 +60,9 @@ class Footprint:
 
 def may_fill_gpu(room, footprints, runs):
     """`room` is what other programs leave; `runs` are the (footprint, size) that overlap."""
-    need = sum(footprint.at_rest for footprint in footprints)
+    # An idle model must be unloaded. Only values on the GPU may keep some of its memory.
+    running = [footprint for footprint, _ in runs]
+    staying = (f for f in footprints if f.bound or f.kept or any(f is r for r in running))
+    need = sum(footprint.at_rest for footprint in staying)
     need += sum(footprint.working(size) for footprint, size in runs)
     return need > room * (1 - HEADROOM)

@@ -67,6 +67,7 @@ def explore(search, journal, stock, folder):
 
 def main(search, journal_path):
     warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", "Models are being loaded over and over")
     logging.getLogger("ortrocm").setLevel(logging.ERROR)
     onnxruntime.set_default_logger_severity(4)
     with (
