@@ -64,7 +64,7 @@ def test_a_process_keeps_its_sessions_together_while_they_fit(driver):
     for session in sessions:
         session.run(None, rows())
     assert [gpu.gemms for gpu in driver.gpus[:4]] == [0, 2, 0, 0]
-    assert [bool(gpu.selections) for gpu in driver.gpus[:4]] == [False, True, False, False]
+    assert [bool(gpu.peak) for gpu in driver.gpus[:4]] == [False, True, False, False]
     assert ortrocm.InferenceSession(chain(), memory_limit="40%").plan.device.index == 2
 
 

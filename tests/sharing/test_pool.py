@@ -208,9 +208,10 @@ def test_reused_buffers_nested_waits_and_device_settings(caplog):
     with ortrocm.SessionPool(chain()) as pool:
         assert [y[0, 0] for (y,) in pool.map(None, refilled(rows()))] == list(range(20))
 
-        class Input:  # it is looked at on the worker's thread, where callbacks run
-            size = property(lambda _: pool.run(None, rows()))
+        class Names(list):  # it is looked at on the worker's thread, where callbacks run
+            def __len__(self):
+                return pool.run(None, rows())
 
         with pytest.raises(ortrocm.OrtRocmError, match="cannot wait for its own pool"):
-            pool.run(None, {"x": Input()})
+            pool.run(Names(), rows())
     assert "ORTROCM_DEVICE does not apply to a pool" in caplog.text
