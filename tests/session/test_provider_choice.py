@@ -24,7 +24,11 @@ NVIDIA_BUILD = [TENSORRT, CUDA, CPU]
 )
 def test_choice(requested, build, expected, managed):
     choice = choose({name: {} for name in requested}, build)
-    assert (list(choice.providers), list(choice.amd), choice.lacking) == (expected, managed, None)
+    assert (list(choice.providers), [provider.name for provider in choice.amd], choice.lacking) == (
+        expected,
+        managed,
+        None,
+    )
 
 
 def test_a_provider_that_is_not_amds_passes_untouched(caplog):
