@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 import onnxruntime
 import pytest
+from onnx import TensorProto, helper
 
 import ortrocm
 from ortrocm.session import idle, model_source, registry
@@ -20,7 +21,8 @@ from tests.faults.support import (
     run,
     wait_until,
 )
-from tests.simulator.hosts import MIB
+from tests.models import model
+from tests.simulator.hosts import GIB, MIB
 from tests.support import AMD, CPU, ROCM, amd_builds, builds, host, python, sanitized
 
 WIDTH = 2048  # one layer's weights take 16 MiB
@@ -146,6 +148,10 @@ def test_a_model_that_cannot_come_back_the_same_stays(tmp_path):
     graph = ortrocm.InferenceSession(shifting(1), providers=[(ROCM, {"enable_hip_graph": "1"})])
     with pytest.raises(ortrocm.OrtRocmError, match="captured graph"):
         graph.unload()
+
+    dice = helper.make_node("RandomNormalLike", ["x"], ["y"], seed=1.0)
+    with pytest.raises(ortrocm.OrtRocmError, match="seeded random numbers"):
+        ortrocm.InferenceSession(model([dice], [4])).unload()
     assert (overwritten.loaded, profiled.loaded, graph.loaded) == (True, False, True)
 
 
@@ -173,6 +179,31 @@ def test_more_models_than_fit(driver, tmp_path, bound):
         for shift, session in [*enumerate(sessions)] * 2:
             assert_shifted(run(session, X), X, shift)
     assert ["over and over" in str(warning.message) for warning in caught] == [True]
+
+
+@builds("rocm")
+@host("radeon")
+def test_24_models_of_128_mib_run_on_1_gib(driver, tmp_path):
+    driver.skip_arithmetic = True
+    driver.occupy(compute=driver.gpu.total - GIB)
+    weights = TensorProto(name="w", data_type=TensorProto.FLOAT, dims=[1, 32 * MIB])
+    weights.data_location = TensorProto.EXTERNAL
+    weights.external_data.add(key="location", value="zeros")
+    with (tmp_path / "zeros").open("wb") as file:
+        file.truncate(128 * MIB)
+    nodes = [helper.make_node("Gather", ["w", "i"], ["row"], axis=1)]
+    nodes.append(helper.make_node("Mul", ["x", "row"], ["y"]))
+    index = helper.make_tensor_value_info("i", TensorProto.INT64, [1])
+    (tmp_path / "model.onnx").write_bytes(model(nodes, [1, 1], [weights], [index]))
+    feed = {"x": np.ones((1, 1), np.float32), "i": np.zeros(1, np.int64)}
+
+    sessions = []
+    for _ in range(24):
+        sessions.append(ortrocm.InferenceSession(tmp_path / "model.onnx"))
+        sessions[-1].run(None, feed)
+        assert sessions[-1].memory_usage().held >= 128 * MIB
+        assert sessions[0].loaded
+        sessions[0].run(None, feed)
 
 
 @builds("rocm")

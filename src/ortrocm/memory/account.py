@@ -35,6 +35,10 @@ class SessionAccount:
     def usage(self) -> MemoryUsage:
         return MemoryUsage(self._account.held, self._account.peak)
 
+    def room(self) -> int:
+        """What it could still allocate, were all idle blocks given back."""
+        return self.gpu_memory.room(self._account)
+
     def lowest_cap(self) -> int | None:
         """Its own limit, or the process's if that is lower."""
         return min(filter(None, (self.cap, process_limit.size(self.device.index))), default=None)
@@ -43,7 +47,7 @@ class SessionAccount:
         """Its lowest cap; with none, the most that the GPU would let it hold at this moment."""
         if (cap := self.lowest_cap()) or not self._takes_what_is_free:
             return cap
-        return min(self._account.held + self.gpu_memory.room(self._account), self.total or 0)
+        return min(self._account.held + self.room(), self.total or 0)
 
     def trim(self) -> None:
         self.gpu_memory.trim(self._account)

@@ -15,7 +15,7 @@ def make_room_to_load(session: Entry, weights: int) -> None:
     """Spares a load that would be refused halfway."""
     account = session.account
     if weights <= (account.cap or weights):
-        evict(account.device.index, weights - account.gpu_memory.room(account._account))
+        evict(account.device.index, weights - account.room())
 
 
 def relieve(session: Entry, shortage: Shortage, *, patient: bool) -> bool:
@@ -24,7 +24,7 @@ def relieve(session: Entry, shortage: Shortage, *, patient: bool) -> bool:
     if shortage.cause == Refusal.Cause.SESSION_LIMIT or (account.cap and not shortage.cause):
         return False
     account.trim()  # or its idle blocks would count both as held and as room
-    most = account.usage().held + account.gpu_memory.room(account._account)
+    most = account.usage().held + account.room()
     missing = (shortage.held or 0) + (shortage.requested or 0) - most
     if not patient:
         return evict(account.device.index, missing)

@@ -31,6 +31,8 @@ class Unloading:
             for name, loss in _STATEFUL_OPTIONS.items():
                 if is_on(options.get(name)):
                     return loss
+        if recipe.source.outline.has_seed:
+            return "its seeded random numbers would start from the beginning"
         if recipe.options.enable_profiling and not recipe.profiling_ended:
             return "its profile would be lost before end_profiling()"
         if model and not all(binding.can_leave() for binding in list(model.dependants)):
