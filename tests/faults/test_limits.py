@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 
 import ortrocm
 from tests.differential.models import shift_matrix, shifting
-from tests.faults.support import assert_shifted, leave_free, numbers, run, start_hip
+from tests.faults.support import assert_shifted, leave_free, numbers, options_with, run, start_hip
 from tests.models import blank_rows, chain, mebibytes, model
 from tests.simulator.build import stand_ins
 from tests.simulator.hosts import GIB, MIB
@@ -108,10 +108,12 @@ def test_a_session_made_on_a_full_gpu_uses_the_room_that_comes_later(limit, driv
 @amd_builds
 @host("four_shuffled")
 @pytest.mark.parametrize("graphics_come", ["before", "after"])
-def test_default_sessions_together_leave_the_desktop_its_headroom(graphics_come, driver):
+def test_default_sessions_together_leave_the_desktop_its_headroom(graphics_come, driver, tmp_path):
     driver.skip_arithmetic, graphics = 1, 3 * GIB // 2
     driver.occupy(graphics=graphics if graphics_come == "before" else 0)
-    sessions = [ortrocm.InferenceSession(chain(256), device=0) for _ in range(3)]
+    # A session that is being profiled is never unloaded for another.
+    options = options_with(enable_profiling=True, profile_file_prefix=str(tmp_path / "profile"))
+    sessions = [ortrocm.InferenceSession(chain(256), options, device=0) for _ in range(3)]
     driver.occupy(graphics=graphics)
     bindings, x = [], mebibytes(128)["x"]
     with contextlib.suppress(ortrocm.OutOfMemoryError):

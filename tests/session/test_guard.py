@@ -38,8 +38,8 @@ def tensors_alone(driver):
 def test_libraries_get_a_repaired_figure_for_their_current_device(fault, driver):
     setattr(driver, fault, 1 if fault == "mem_info_error" else 2**62)
     driver.occupy(3, compute=4 * GIB)
-    session = ortrocm.InferenceSession(chain(256), device=1)
     miopen = clients.client("libMIOpen.so.1")
+    session = ortrocm.InferenceSession(chain(256), device=1)
     session.run(None, mebibytes(1))
     clients.hip().hipSetDevice(3)
     assert miopen.client_free_memory() == 20 * GIB == ortrocm.memory_info(3).free
@@ -164,7 +164,9 @@ def test_it_takes_effect_after_a_stock_session_and_leaves_that_one_alone(driver)
     before = driver.gpu.allocated - session.memory_usage().held
     session.run(None, mebibytes(4))
     assert session.plan.enforced
-    assert session.memory_usage().held == driver.gpu.allocated - before > 8 * MIB
+    # HIP may put a small allocation in a page of the stock session's, which then counts as ours.
+    assert session.memory_usage().held - (driver.gpu.allocated - before) in (0, 2 * MIB)
+    assert session.memory_usage().held > 8 * MIB
     with pytest.raises(ortrocm.OutOfMemoryError):
         session.run(None, mebibytes(200))
     stock.run(None, mebibytes(200))

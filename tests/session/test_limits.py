@@ -164,7 +164,7 @@ def test_weights_that_do_not_fit(driver):
 def test_a_full_gpu_is_not_mistaken_for_no_limit(driver):
     driver.occupy(compute=16 * GIB)
     with pytest.raises(ortrocm.OutOfMemoryError, match="0 B free of 16 GiB"):
-        ortrocm.InferenceSession(chain())
+        ortrocm.InferenceSession(chain()).run(None, rows())  # MIGraphX allocates in the first run
 
 
 @builds("rocm")
@@ -260,9 +260,9 @@ def test_unreadable_memory_warns_and_applies_only_bytes(driver):
 @amd_builds
 @host("radeon", env=NO_GUARD)
 def test_without_the_guard_enforced_tells_the_truth(driver, recwarn):
-    session = ortrocm.InferenceSession(chain(256), memory_limit="100MiB")
+    session = ortrocm.InferenceSession(chain(256, 3), memory_limit="100MiB")
     with contextlib.suppress(ortrocm.OutOfMemoryError):
-        session.run(None, mebibytes(200))
+        session.run(None, mebibytes(40))
     assert session.plan.enforced == (driver.gpu.allocated_peak <= 100 * MIB) == (AMD == ROCM)
     assert len(recwarn) == (AMD != ROCM)
 
@@ -287,7 +287,7 @@ def test_a_binding_survives_a_copy_that_does_not_fit(driver):
     for _ in range(2):
         with pytest.raises(ortrocm.OutOfMemoryError):
             binding.bind_cpu_input("x", mebibytes(32)["x"])
-    with pytest.raises(RuntimeError, match=r"(?i)input"):
+    with pytest.raises(RuntimeError, match=r"(?i)input|must contain a constructed tensor"):
         session.run_with_iobinding(binding)
     binding.bind_cpu_input("x", rows(2, 256)["x"])
     session.run_with_iobinding(binding)

@@ -96,6 +96,9 @@ def test_an_unloaded_model_comes_back_the_same_without_its_files(driver, tmp_pat
             assert session.loaded
             assert_shifted(binding.copy_outputs_to_cpu()[0], x, 3)
             session.unload()
+            assert_shifted(binding.copy_outputs_to_cpu()[0], x, 3)
+            assert_shifted(binding.get_outputs()[0].numpy(), x, 3)
+            assert not session.loaded  # an answer is not lost to a GPU that has since filled up
             assert_shifted(run(session, x), x, 3)
         assert not session.loaded
         del session, binding

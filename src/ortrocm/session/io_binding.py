@@ -26,6 +26,7 @@ class Binding:
         self.lifecycle = lifecycle
         self._model: LoadedModel | None = None
         self._native: Any = None
+        self._answers: Any = None  # the outputs, for as long as it is bound to no model
         self._lock = threading.RLock()  # the last lease on a model may be another thread's
         self._inputs: dict[str, BoundValue] = {}
         self._outputs: dict[str, BoundValue] = {}
@@ -52,8 +53,20 @@ class Binding:
     def clear_binding_outputs(self) -> None:
         self.lifecycle.call(self._clear_outputs)
 
+    def get_outputs(self) -> Any:
+        self.lifecycle.check_usable()
+        if (answers := self._answers) is not None:
+            return answers
+        return self.lifecycle.call(self._forward, "get_outputs")
+
+    def copy_outputs_to_cpu(self) -> Any:
+        self.lifecycle.check_usable()
+        if (answers := self._answers) and all(a.has_value() and a.is_tensor() for a in answers):
+            return [answer.numpy().copy() for answer in answers]
+        return self.lifecycle.call(self._forward, "copy_outputs_to_cpu")
+
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        """The methods that change nothing, such as get_outputs."""
+        """The other methods that change nothing, such as synchronize_outputs."""
         if method.startswith("_") or not hasattr(SessionIOBinding, method):
             raise AttributeError(method)
         return functools.partial(self.lifecycle.call, self._forward, method)
@@ -88,7 +101,7 @@ class Binding:
         for name, bound in self._outputs.items():
             getattr(native, bound.method)(name, *bound.arguments)
         with self._lock:
-            self._model, self._native = model, native
+            self._model, self._native, self._answers = model, native, None
             model.dependants.add(self)
             for name, upload in uploads.items():
                 self._note_input(model, name, self._inputs[name], upload)
@@ -103,6 +116,7 @@ class Binding:
                 inputs = {n: b for n, b in self._inputs.items() if n not in self._unseen}
                 inputs.update((n, b.downloaded()) for n, b in self._inputs.items() if b.upload[1])
                 self._inputs, self._outputs = inputs, self._outputs_as_they_are()
+                self._answers = self._native.get_outputs()
             else:
                 self._inputs, self._outputs = {}, {}
             native, self._model, self._native = self._native, None, None
