@@ -164,3 +164,21 @@ def test_threads_may_share_a_session():
 def test_a_misspelt_keyword_is_reported(caplog):
     ortrocm.InferenceSession(chain(), memory_limt="1GiB")
     assert "memory_limt" in caplog.text
+
+
+def test_a_subclass_may_close_by_dropping_the_native_session():
+    class Model(ortrocm.InferenceSession):
+        def close(self):
+            self._sess = None
+
+    session = Model(chain(), providers=[CPU])
+    session.close()
+    with pytest.raises(ortrocm.OrtRocmError, match="closed"):
+        session.run(None, rows())
+
+
+def test_metadata_that_is_not_utf8_fails_only_when_it_is_read():
+    session = ortrocm.InferenceSession(chain().replace(b"test", b"t\xe9st"), providers=[CPU])
+    assert session.get_modelmeta().producer_name == ""
+    with pytest.raises(UnicodeDecodeError):
+        _ = session.get_modelmeta().graph_name

@@ -1,6 +1,7 @@
 """Idle memory goes back, idle models unload, and more models are served than fit."""
 
 import os
+import random
 import threading
 import time
 import warnings
@@ -23,7 +24,7 @@ from tests.faults.support import (
 )
 from tests.models import model
 from tests.simulator.hosts import GIB, MIB
-from tests.support import AMD, CPU, ROCM, amd_builds, builds, host, python, sanitized
+from tests.support import AMD, CPU, ROCM, amd_builds, builds, host, in_threads, python, sanitized
 
 WIDTH = 2048  # one layer's weights take 16 MiB
 X = np.arange(WIDTH, dtype=np.float32)[None]
@@ -152,9 +153,12 @@ def test_a_model_that_cannot_come_back_the_same_stays(tmp_path):
     with pytest.raises(ortrocm.OrtRocmError, match="captured graph"):
         graph.unload()
 
-    dice = helper.make_node("RandomNormalLike", ["x"], ["y"], seed=1.0)
-    with pytest.raises(ortrocm.OrtRocmError, match="seeded random numbers"):
-        ortrocm.InferenceSession(model([dice], [4])).unload()
+    seeded = [helper.make_node("RandomNormalLike", ["x"], ["y"], seed=1.0)]
+    sampler = [helper.make_node("Multinomial", ["x"], ["i"])]
+    sampler.append(helper.make_node("Cast", ["i"], ["y"], to=TensorProto.FLOAT))
+    for nodes in (seeded, sampler):
+        with pytest.raises(ortrocm.OrtRocmError, match="random numbers"):
+            ortrocm.InferenceSession(model(nodes, [1, 1])).unload()
     assert (overwritten.loaded, profiled.loaded, graph.loaded) == (True, False, True)
 
 
@@ -207,6 +211,47 @@ def test_24_models_of_128_mib_run_on_1_gib(driver, tmp_path):
         assert sessions[-1].memory_usage().held >= 128 * MIB
         assert sessions[0].loaded
         sessions[0].run(None, feed)
+
+
+@builds("rocm")
+@host("radeon")
+@pytest.mark.filterwarnings("ignore:Models are being loaded over and over")
+def test_threads_take_turns_with_more_models_than_fit(driver, tmp_path):
+    driver.handle_workspace = 0
+    ortrocm.set_process_limit(48 * MIB)
+    sessions = list(wide_models(6, tmp_path))
+
+    def serve(seed):
+        for shift in random.Random(seed).choices(range(len(sessions)), k=20):
+            assert_shifted(run(sessions[shift], X), X, shift)
+
+    in_threads(serve, 4)
+
+
+@builds("rocm")
+@host("radeon")
+def test_memory_goes_back_after_a_failed_run(driver, monkeypatch):
+    monkeypatch.setattr(idle, "TRIM_AFTER", 0.2)
+    driver.handle_workspace, driver.skip_arithmetic = 0, True
+    session = ortrocm.InferenceSession(shifting(1), memory_limit=30 * MIB)
+    with pytest.raises(ortrocm.OutOfMemoryError):
+        run(session, numbers(20))
+    eventually(lambda: session.memory_usage().held == 0)
+
+
+@builds("migraphx")
+@host("radeon")
+def test_a_model_is_not_changed_by_a_touch_or_a_later_variable(tmp_path, monkeypatch):
+    session = ortrocm.InferenceSession(save_with_external_weights(shifting(3), tmp_path / "m.onnx"))
+    for number, file in enumerate(tmp_path.iterdir()):
+        os.utime(file, (0, 0))
+        x = numbers(0.01 * (number + 1))  # a new shape makes MIGraphX read the weights again
+        assert_shifted(run(session, x), x, 3)
+
+    monkeypatch.setenv("ORT_MIGRAPHX_FP16_ENABLE", "1")
+    session.unload()
+    assert session._sess.get_provider_options()[AMD]["migraphx_fp16_enable"] == "0"
+    assert os.environ["ORT_MIGRAPHX_FP16_ENABLE"] == "1"
 
 
 @builds("rocm")

@@ -39,6 +39,11 @@ class SessionAccount:
         """What it could still allocate, were all idle blocks given back."""
         return self.gpu_memory.room(self._account)
 
+    def most_now(self) -> int:
+        """The most that it could hold at this moment."""
+        self.trim()  # or its idle blocks would count both as held and as room
+        return self._account.held + self.room()
+
     def lowest_cap(self) -> int | None:
         """Its own limit, or the process's if that is lower."""
         return min(filter(None, (self.cap, process_limit.size(self.device.index))), default=None)

@@ -1,17 +1,18 @@
 """One input or output of an IOBinding, remembered so that it can be bound again."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy
-from onnxruntime.capi._pybind_state import OrtDevice
+from onnxruntime.capi._pybind_state import OrtDevice, OrtValue, OrtValueVector
 
 from ortrocm.hardware import hip
 from ortrocm.session.runs import Shape, shape_of
 
 _HOST = OrtDevice(OrtDevice.cpu(), OrtDevice.default_memory(), 0)
-_DTYPES = {"float": "float32", "double": "float64"}
+_DTYPES = {"float": "float32", "double": "float64", "bool": "bool_"}
 
 
 @dataclass
@@ -29,10 +30,12 @@ class BoundValue:
 
     @classmethod
     def of(cls, method: str, *arguments: Any) -> "BoundValue":
-        first = arguments[0]
-        if isinstance(first, numpy.ndarray) and not first.flags.c_contiguous:
-            arguments = (first.copy(),)  # as stock does
-        return cls(method, arguments, tuple(arguments[2]) if arguments[1:] else shape_of(first))
+        if arguments[2:]:
+            arguments = (*arguments[:2], copy.copy(arguments[2]), *arguments[3:])
+        else:
+            arguments = tuple(map(_as_it_is_now, arguments))
+        shape = tuple(arguments[2]) if arguments[1:] else shape_of(arguments[0])
+        return cls(method, arguments, shape)
 
     @property
     def device_alone(self) -> int | None:
@@ -87,10 +90,21 @@ class BoundValue:
         if isinstance(self._value, numpy.ndarray):
             return self._value.dtype
         name = self._value.data_type().removeprefix("tensor(").removesuffix(")")
-        try:
-            return numpy.dtype(_DTYPES.get(name, name))
-        except TypeError:
-            return self._value.element_type()
+        name = _DTYPES.get(name, name)
+        # Once ml_dtypes is imported numpy knows further names, which ONNX Runtime does not take.
+        return numpy.dtype(name) if hasattr(numpy, name) else self._value.element_type()
+
+
+def _as_it_is_now(argument: Any) -> Any:
+    """Stock reads its arguments at once, so what the caller does to them later has no effect."""
+    if isinstance(argument, numpy.ndarray):
+        return argument.view() if argument.flags.c_contiguous else argument.copy()
+    if isinstance(argument, OrtValue):
+        # What get_outputs() returns is a reference to a binding's slot, which changes with it.
+        values = OrtValueVector()
+        values.push_back(argument)
+        return values[0]
+    return copy.deepcopy(argument) if isinstance(argument, list) else argument
 
 
 def _width(element_type: Any) -> int:

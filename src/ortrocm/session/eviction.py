@@ -9,6 +9,8 @@ from ortrocm.session.registry import Entry
 
 # Seconds for which a call that would otherwise fail waits for a running model to become idle.
 _PATIENCE, _POLL = 5, 0.002
+# The driver can refuse what seems to fit, so room that merely appears earns only so many tries.
+_MOST_SPARE_TRIES = 20
 
 
 def make_room_to_load(session: Entry, weights: int) -> None:
@@ -18,23 +20,42 @@ def make_room_to_load(session: Entry, weights: int) -> None:
         evict(account.device.index, weights - account.room())
 
 
-def relieve(session: Entry, shortage: Shortage, *, patient: bool) -> bool:
-    """After a refusal. Whether memory has been freed, so that another try is worth while."""
-    account = session.account
-    if shortage.cause == Refusal.Cause.SESSION_LIMIT or (account.cap and not shortage.cause):
-        return False
-    account.trim()  # or its idle blocks would count both as held and as room
-    most = account.usage().held + account.room()
-    missing = (shortage.held or 0) + (shortage.requested or 0) - most
-    if not patient:
-        return evict(account.device.index, missing)
-    # The driver can refuse what seems to fit.
-    deadline, missing = time.monotonic() + _PATIENCE, max(missing, 1)
-    while not evict(account.device.index, missing):
-        if time.monotonic() > deadline or not _victims(account.device.index, missing, session):
+class Relief:
+    """For one call or load of a session, however many tries that takes."""
+
+    def __init__(self, session: Entry) -> None:
+        self._session, self._device_index = session, session.account.device.index
+        self._began, self._spare_tries = time.monotonic(), _MOST_SPARE_TRIES
+
+    def helps(self, shortage: Shortage, *, patient: bool) -> bool:
+        """After a refusal. Whether memory has been freed, so that another try is worth while."""
+        if shortage.cause == Refusal.Cause.SESSION_LIMIT:
             return False
-        time.sleep(_POLL)
-    return True
+        if self._session.account.cap and not shortage.cause:
+            return False
+        if not patient:
+            return evict(self._device_index, self._missing(shortage))
+        deadline = time.monotonic() + _PATIENCE
+        while True:
+            # In this order, memory that a neighbour frees meanwhile shows in one or the other.
+            hopeful = _victims(self._device_index, max(self._missing(shortage), 1), self._session)
+            missing = self._missing(shortage)
+            if missing <= 0 and self._spare_tries and self._neighbours_have_run():
+                self._spare_tries -= 1
+                return True
+            if evict(self._device_index, max(missing, 1)):
+                return True
+            if not hopeful or time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL)
+
+    def _missing(self, shortage: Shortage) -> int:
+        account = self._session.account
+        return (shortage.held or 0) + (shortage.requested or 0) - account.most_now()
+
+    def _neighbours_have_run(self) -> bool:
+        sessions = registry.open_sessions(self._device_index).values()
+        return any(s.busy or s.last_used > self._began for s in sessions if s is not self._session)
 
 
 def evict(device_index: int, missing: int) -> bool:
@@ -44,17 +65,15 @@ def evict(device_index: int, missing: int) -> bool:
 
 
 def _victims(device_index: int, missing: int, waiting: Entry | None = None) -> list[Entry]:
-    """For a session that is `waiting`, other threads' running models count too."""
+    """For a session that is `waiting`, other threads' running and loading models count too."""
     if missing <= 0:
         return []
     victims = []
     sessions = registry.open_sessions(device_index).values()
     for session in sorted(sessions, key=lambda session: session.last_used):
-        available = session is not waiting if waiting else not session.busy
+        available = waiting not in (None, session) if session.busy else session.loaded
         # What a session has booked stays its own, also while it is unloaded.
-        if not (available and session.loaded) or session.account.admission.booked:
-            continue
-        if not session.unloading_obstacle():
+        if available and not (session.account.admission.booked or session.unloading_obstacle()):
             victims.append(session)
             if (missing := missing - session.account.usage().held) <= 0:
                 return victims

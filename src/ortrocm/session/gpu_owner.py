@@ -7,17 +7,20 @@ those that overlapped it, are repeated one by one on a model that is loaded afre
 import contextlib
 import logging
 import re
+import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ortrocm import _native
 from ortrocm.errors import OrtRocmError
 from ortrocm.memory import out_of_memory
 from ortrocm.memory.account import SessionAccount
+from ortrocm.memory.out_of_memory import Shortage
 from ortrocm.memory.plan import Plan
-from ortrocm.session import eviction, idle, registry, room
+from ortrocm.session import eviction, idle, provider_variables, registry, room
 from ortrocm.session.loaded_model import LoadedModel, StaleWeights
 from ortrocm.session.model_source import ModelChanged
 from ortrocm.session.owner import LONG_WAIT, Attempt, Owner, wait_until
@@ -38,7 +41,7 @@ _BRIEF_WAIT = 1
 class GpuOwner(Owner):
     def __init__(self, recipe: Recipe, plan: Plan, name: str | None, unload_after: float) -> None:
         super().__init__(None, plan)
-        self._recipe = recipe
+        self._recipe, self._variables = recipe, provider_variables.current()
         # Metrics must be UTF-8, and a file's name need not be.
         self.model_name = (name or recipe.source.name).encode(errors="replace").decode()
         self.last_used = time.monotonic()
@@ -51,6 +54,8 @@ class GpuOwner(Owner):
         try:
             self._model = self._load()
             self.attributes = self._model.attributes()
+            if self._model.weights_in_place:
+                recipe.source.remember_content()
             self._unloading.check_setting(unload_after, self._label)
         except BaseException:
             self._release()
@@ -78,11 +83,11 @@ class GpuOwner(Owner):
                     except StaleWeights:
                         pass
                     except Exception as error:
-                        if not self._ran_short(model, error):
+                        if not (shortage := self._shortage_in(model, error)):
                             raise
                         break
                     self._retire(model)
-            return self._try_again(attempt, arguments)
+            return self._try_again(attempt, arguments, shortage)
         finally:
             now = self.last_used = time.monotonic()
             for timer in self._timers:
@@ -103,7 +108,7 @@ class GpuOwner(Owner):
         """A call that arrives meanwhile keeps the model for as long as it lasts."""
         if not (model := self._model) or self.busy or not self.open:
             return False
-        if obstacle := self._unloading.prepare(model):
+        if obstacle := self._unloading.futility(model) or self._unloading.prepare(model):
             log.debug("Not unloading %s: %s", self._label, obstacle)
         if obstacle or self.busy:
             return False
@@ -113,7 +118,8 @@ class GpuOwner(Owner):
         return True
 
     def unloading_obstacle(self) -> str | None:
-        return self._unloading.obstacle(self._model)
+        model = self._model
+        return self._unloading.futility(model) or self._unloading.obstacle(model)
 
     def make_way(self) -> None:
         if (model := self._model) and not self._recipe.source.obstacle():
@@ -155,13 +161,18 @@ class GpuOwner(Owner):
         registry.unloads.add(self._label)
         self._retire(model)
 
-    def _try_again(self, attempt: Attempt[T], arguments: tuple[Any, ...]) -> T:
+    def _try_again(
+        self, attempt: Attempt[T], arguments: tuple[Any, ...], shortage: Shortage | None
+    ) -> T:
         """Ends at the latest with a try alone on a fresh model, which no other call has seen."""
+        relief, patience, final = eviction.Relief(self), _BRIEF_WAIT, False
         with self._lock:
-            patience = _BRIEF_WAIT
             while True:
+                # It holds no lease now, so its failed model is in nobody's way while it waits.
+                if shortage:
+                    self._relieve(shortage, relief, final=final)
                 all_freed = self._make_room(patience)
-                model = self._model
+                model, shortage = self._model, None
                 last_resort = model is None and (all_freed or patience == LONG_WAIT)
                 patience = LONG_WAIT if model is None else patience
                 model = model or self._load()
@@ -172,25 +183,27 @@ class GpuOwner(Owner):
                     except StaleWeights:
                         self._retire(model)
                     except Exception as error:
-                        if not self._ran_short(model, error, alone=True, last_resort=last_resort):
+                        if not (shortage := self._shortage_in(model, error)):
                             raise
                     finally:
                         self._model = None if model.retired else model
+                final = last_resort or not model.retired
 
     def _load(self) -> LoadedModel:
         eviction.make_room_to_load(self, self._recipe.source.size)
-        alone = False
+        alone, relief = False, eviction.Relief(self)
         while True:
             log.debug("Loading %s%s", self._label, " again" if self._recipe.loads else "")
             try:
-                return self._recipe.load(alone=alone)
+                with provider_variables.as_they_were(self._variables):
+                    return self._recipe.load(alone=alone)
             except Exception as error:
                 if not (shortage := out_of_memory.recognise(error, self.account)):
                     raise
             registry.shortages.add(self._label)
             if shortage.is_hopeless(self.account):
                 break
-            if not eviction.relieve(self, shortage, patient=alone):
+            if not relief.helps(shortage, patient=alone):
                 if alone:
                     break
                 alone = self._recipe.has_run_short = True
@@ -198,37 +211,32 @@ class GpuOwner(Owner):
         self.account.trim()
         raise out_of_memory.explain(shortage, self.account) from shortage.error
 
-    def _ran_short(
-        self,
-        model: LoadedModel,
-        error: Exception,
-        *,
-        alone: bool = False,
-        last_resort: bool = False,
-    ) -> bool:
-        """False if the error is stock's own. A shortage that is not worth another try raises."""
-        source = self._recipe.source
+    def _shortage_in(self, model: LoadedModel, error: Exception) -> Shortage | None:
+        """None if the error is stock's own. It retires a model that cannot be trusted."""
         if not (shortage := out_of_memory.recognise(error, self.account)):
-            if _LIBRARY_FAILURE.search(str(error)) and not source.obstacle():
+            if _LIBRARY_FAILURE.search(str(error)) and not self._recipe.source.obstacle():
                 log.debug("A library failed in %s, so its model will be loaded again", self._label)
                 self._retire(model)
-            return False
+            return None
 
         size = format_size(shortage.requested) if shortage.requested else "memory"
         log.debug("%s was refused %s", self._label, size)
         registry.shortages.add(self._label)
-        obstacle = None
         # A refusal in a bind leaves the model sound. Without the guard there is no telling.
         if (model.memory and model.memory.refusal) or not self.account.guarded:
             self._recipe.has_run_short = True
             self._retire(model)
-            obstacle = source.obstacle()
-        final = last_resort or (alone and not model.retired)
-        futile = obstacle or not shortage.repeatable or shortage.is_hopeless(self.account)
-        if futile or (not eviction.relieve(self, shortage, patient=final) and final):
-            remark = str(ModelChanged(obstacle)) if obstacle else ""
-            raise out_of_memory.explain(shortage, self.account, remark) from shortage.error
-        return True
+        return shortage
+
+    def _relieve(self, shortage: Shortage, relief: eviction.Relief, *, final: bool) -> None:
+        """Makes room for another try, or raises if that is not worth while."""
+        obstacle = None if self._model else self._recipe.source.obstacle()
+        if not (obstacle or shortage.is_hopeless(self.account)):
+            helped = relief.helps(shortage, patient=final)
+            if shortage.repeatable and (helped or not final):
+                return
+        remark = str(ModelChanged(obstacle)) if obstacle else ""
+        raise out_of_memory.explain(shortage, self.account, remark) from shortage.error
 
     def _retire(self, model: LoadedModel) -> None:
         self._retired.add(model)
@@ -254,6 +262,7 @@ class GpuOwner(Owner):
     def _is_released(self) -> bool:
         return self._released
 
-    def __del__(self) -> None:
-        if not self._released:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # By then Python may have emptied the modules, and the kernel is about to free everything.
+        if not (self._released or is_exiting()):
             self._release()

@@ -32,7 +32,7 @@ class Timer:
     def _expire(self, due: float) -> None:
         if due != self.due:  # it has been started again
             return
-        if not ((session := self._session()) and session.loaded):
+        if not (session := self._session()):
             return
         if session.busy:
             self.start(max(self._seconds, _SHORTEST_POLL))

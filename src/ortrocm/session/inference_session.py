@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, cast
 
@@ -207,16 +208,23 @@ class InferenceSession(Stock):  # type: ignore[misc]
     @property
     def _sess(self) -> Any:
         """The native session, for the inherited methods that only read it."""
-        return self._lifecycle.call(lambda model, alone: model.stock._sess)
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        exposed = not caller.startswith(("ortrocm.", "onnxruntime.capi."))
+
+        def native(model: LoadedModel, alone: bool) -> Any:
+            model.exposed |= exposed
+            return model.stock._sess
+
+        return self._lifecycle.call(native)
 
     @_sess.setter
     def _sess(self, native: None) -> None:
         if "_lifecycle" in vars(self):  # programs free a session's memory by dropping this
-            self.close()
+            self._lifecycle.close()
 
     @_sess.deleter
     def _sess(self) -> None:
-        self.close()
+        self._lifecycle.close()
 
     @staticmethod
     def _from_initialized_c_session(native: Any) -> Any:

@@ -48,10 +48,18 @@ class Binding:
         self.lifecycle.call(self._bind_output, name, BoundValue.of("bind_ortvalue_output", value))
 
     def clear_binding_inputs(self) -> None:
-        self.lifecycle.call(self._clear_inputs)
+        self.lifecycle.check_usable()
+        with self._lock:
+            self._inputs, self._unseen, self._lost = {}, set(), set()
+            if self._native:
+                self._native.clear_binding_inputs()
 
     def clear_binding_outputs(self) -> None:
-        self.lifecycle.call(self._clear_outputs)
+        self.lifecycle.check_usable()
+        with self._lock:
+            self._outputs, self._filled, self._answers = {}, set(), None
+            if self._native:
+                self._native.clear_binding_outputs()
 
     def get_outputs(self) -> Any:
         self.lifecycle.check_usable()
@@ -126,6 +134,11 @@ class Binding:
     def can_leave(self) -> bool:
         return not self._unseen
 
+    def pins_memory(self) -> bool:
+        """Whether a run has allocated one of its outputs on the GPU."""
+        with self._lock:
+            return any(not self._outputs[name].is_on_the_host for name in self._filled.copy())
+
     def _outputs_as_they_are(self) -> dict[str, BoundValue]:
         """As in stock, an output that a run has allocated is bound from then on."""
         values = self._native.get_outputs()
@@ -165,16 +178,6 @@ class Binding:
         getattr(self.native_on(model, alone), bound.method)(name, *bound.arguments)
         self._outputs[name] = bound
         self._filled.discard(name)
-
-    def _clear_inputs(self, model: LoadedModel, alone: bool) -> None:
-        with self._lock:
-            self._inputs, self._unseen, self._lost = {}, set(), set()
-        self.native_on(model, alone).clear_binding_inputs()
-
-    def _clear_outputs(self, model: LoadedModel, alone: bool) -> None:
-        with self._lock:
-            self._outputs, self._filled = {}, set()
-        self.native_on(model, alone).clear_binding_outputs()
 
     def _forward(self, model: LoadedModel, alone: bool, method: str) -> Any:
         return getattr(self.native_on(model, alone), method)()

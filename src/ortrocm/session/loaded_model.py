@@ -28,6 +28,8 @@ class Dependant(Protocol):
 
     def can_leave(self) -> bool: ...
 
+    def pins_memory(self) -> bool: ...
+
 
 class LoadedModel:
     """Use it only `with model.leases`, and then only if it is not `retired`.
@@ -53,6 +55,7 @@ class LoadedModel:
         self.weights_in_place, self._shapes = weights_in_place, list[Any]()
         self.leases = _native.Leases()
         self.retired = False
+        self.exposed = False  # the program has been handed the native session
         self.dependants: weakref.WeakSet[Dependant] = weakref.WeakSet()
 
     def attributes(self) -> dict[str, Any]:

@@ -16,32 +16,34 @@ _FIELDS = {
 }
 
 
-def _copied(name: str) -> property:
-    def get(detached: Any) -> Any:
-        if name not in vars(detached):
-            raise AttributeError(name)
-        return copy.copy(vars(detached)[name])
-
-    return property(get)
-
-
 class Detached:
     """Passes `isinstance` checks for the class that it stands in for."""
 
     def __init__(self, original: Any) -> None:
-        self._kind, self._text = type(original), str(original)
-        vars(self).update((name, getattr(original, name)) for name in _FIELDS[self._kind.__name__])
+        self._kind, self._fields = type(original), dict[str, Any]()
+        for name in ("__str__", *_FIELDS[self._kind.__name__]):
+            try:
+                self._fields[name] = str(original) if name == "__str__" else getattr(original, name)
+            except UnicodeDecodeError as error:  # as in stock, only whoever reads it is told
+                self._fields[name] = error.with_traceback(None)
 
-    # The originals hand out a new list or dict each time, and callers change theirs.
-    shape = _copied("shape")
-    custom_metadata_map = _copied("custom_metadata_map")
+    def __getattr__(self, name: str) -> Any:
+        if name not in (fields := vars(self).get("_fields", {})):
+            raise AttributeError(name)
+        # The originals hand out a new list or dict each time, and callers change theirs.
+        if isinstance(value := copy.copy(fields[name]), UnicodeDecodeError):
+            raise value
+        return value
+
+    def __dir__(self) -> list[str]:
+        return list(_FIELDS[self._kind.__name__])
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return self._kind
 
     def __repr__(self) -> str:
-        return self._text
+        return str(self._fields["__str__"])
 
 
 def copies(native: Any) -> dict[str, Any]:

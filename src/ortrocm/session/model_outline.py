@@ -20,7 +20,7 @@ _CHILDREN = {
     "tensor": {13: "external"},
 }
 _CHILDREN["subgraph"] = _CHILDREN["graph"]
-_CHILDREN["attribute"][1] = "attribute name"
+_CHILDREN["attribute"][1] = _CHILDREN["node"][4] = "word"  # its name; its operator
 _CHILDREN["initializer"] = {**_CHILDREN["tensor"], 8: "name"}
 _VARINT, _FIXED_SIZES, _BYTES = 0, {1: 8, 5: 4}, 2
 
@@ -30,7 +30,8 @@ class Outline:
     readable: bool = True  # False for ONNX Runtime's own format, and for a damaged file
     has_subgraphs: bool = False  # If, Loop, Scan and the like
     has_tuning_results: bool = False
-    has_seed: bool = False  # of RandomNormal, Multinomial, Dropout and the like
+    # A kernel with a seed has a random number generator of its own, and Multinomial always does.
+    has_generator: bool = False
     external_files: set[str] = field(default_factory=set)
     initializers: list[str] = field(default_factory=list)
 
@@ -50,8 +51,8 @@ def read_outline(model: Buffer) -> Outline:
                 pending += [
                     (children[number], a, b) for number, a, b in fields if number in children
                 ]
-            elif kind == "attribute name":
-                outline.has_seed |= model[start:end] == b"seed"
+            elif kind == "word":
+                outline.has_generator |= model[start:end] in (b"seed", b"Multinomial")
             elif kind == "name":
                 outline.initializers.append(_text(model[start:end]))
             else:

@@ -1,6 +1,7 @@
 """Where a model came from, kept so that loading it again gives the very same weights."""
 
 import contextlib
+import hashlib
 import mmap
 import os
 import shutil
@@ -49,6 +50,7 @@ class _File:
         self.path, self.status = path, os.stat(path)
         if not stat.S_ISREG(self.status.st_mode):
             raise OSError(f"{path} is not a plain file")
+        self.digest: bytes | None = None
         inode = self.status.st_dev, self.status.st_ino
         self._descriptor = _descriptors.get(inode)
         if not self._descriptor and len(_descriptors) < _MOST_OPEN_FILES:
@@ -74,9 +76,19 @@ class _File:
         return self.is_in_place()
 
     def copy_to(self, target: Path) -> None:
-        source = f"/proc/self/fd/{self._descriptor.number}" if self._descriptor else self.path
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, target)
+        shutil.copyfile(self._readable_path, target)
+
+    def read_digest(self) -> bytes:
+        digest = hashlib.sha256()
+        with open(self._readable_path, "rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        return digest.digest()
+
+    @property
+    def _readable_path(self) -> str:
+        return f"/proc/self/fd/{self._descriptor.number}" if self._descriptor else self.path
 
     def _is_unchanged(self, now: os.stat_result, *, moved: bool) -> bool:
         def same(*fields: str) -> bool:
@@ -85,8 +97,15 @@ class _File:
         # `cp -p` puts the modification time back, but not the time of change. That one also moves
         # when a file is renamed, linked or given other permissions.
         explained = moved or not same("st_nlink", "st_mode", "st_uid", "st_gid")
-        content = same("st_dev", "st_ino", "st_size", "st_mtime_ns")
-        return content and (explained or same("st_ctime_ns"))
+        if not same("st_dev", "st_ino", "st_size"):
+            return False
+        if same("st_mtime_ns") and (explained or same("st_ctime_ns")):
+            return True
+        if self.digest and self.digest == self.read_digest():
+            self.status = now
+            return True
+        self.digest = None
+        return False
 
 
 class _Folder:
@@ -131,6 +150,13 @@ class ModelSource:
         """Call it after the first load, which may have raced with a writer."""
         if changed := self._displaced():
             self._lost = f"{changed[0].path} changed while it was being loaded"
+
+    def remember_content(self) -> None:
+        """For a session that a mere `touch` would otherwise end. It reads every byte."""
+        with contextlib.suppress(OSError):
+            for file in self._files.values():
+                digest = file.read_digest()
+                file.digest = digest if file.is_in_place() else None
 
     def obstacle(self) -> str | None:
         """Why the same weights cannot be had again, if they cannot."""

@@ -105,7 +105,8 @@ def _copy_of(original: Any, entries: dict[str, str]) -> Iterator[Any]:
             options.terminate = original.terminate
 
     try:
-        threading.Thread(target=follow_terminate, name="ortrocm-terminate", daemon=True).start()
+        with contextlib.suppress(RuntimeError):  # from Python 3.12 none can start at exit
+            threading.Thread(target=follow_terminate, name="ortrocm-terminate", daemon=True).start()
         yield options
     finally:
         done.set()

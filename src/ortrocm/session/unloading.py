@@ -31,13 +31,21 @@ class Unloading:
             for name, loss in _STATEFUL_OPTIONS.items():
                 if is_on(options.get(name)):
                     return loss
-        if recipe.source.outline.has_seed:
-            return "its seeded random numbers would start from the beginning"
+        if recipe.source.outline.has_generator:
+            return "its random numbers would start from the beginning"
         if recipe.options.enable_profiling and not recipe.profiling_ended:
             return "its profile would be lost before end_profiling()"
         if model and not all(binding.can_leave() for binding in list(model.dependants)):
             return "without the guard, the inputs of its IOBindings cannot be carried over"
+        if model and model.exposed:
+            return "the program has taken its private `_sess`, and may have pointers into that"
         return recipe.source.obstacle()
+
+    def futility(self, model: LoadedModel | None) -> str | None:
+        """One live tensor keeps all of ONNX Runtime's arena, and the weights in it."""
+        if model and not model.pooled and any(b.pins_memory() for b in list(model.dependants)):
+            return "an IOBinding's output keeps its whole arena alive"
+        return None
 
     def prepare(self, model: LoadedModel) -> str | None:
         """Makes sure that the model can come back, or returns why it cannot."""
