@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SOURCES = Path(__file__).parent / "native"
+PLUGIN_IMPORTS = Path(__file__).parent / "plugin" / "vendor.h"
 CACHE = Path(__file__).parents[2] / "build" / "simulator"
 
 HIP = "libamdhip64.so.7"
@@ -42,13 +43,18 @@ VECTORISED = (ROCBLAS, "libMIOpen.so.1", "libmigraphx_c.so.3")
 
 
 def provider_library():
-    return next(_package_files("onnxruntime", "capi/libonnxruntime_providers_[rm]*.so"), None)
+    return next(package_files("onnxruntime", "capi/libonnxruntime_providers_[rm]*.so"), None)
+
+
+def plugin_library():
+    return next(package_files("onnxruntime_ep_migraphx", "libmigraphx-ep.so*"), None)
 
 
 def distribution():
-    """`rocm`, `migraphx` or `cpu`."""
-    library = provider_library()
-    return library.stem.rpartition("_")[2] if library else "cpu"
+    """`rocm`, `migraphx`, `cpu`, or `plugin` for the CPU's with a plugin installed."""
+    if library := provider_library():
+        return library.stem.rpartition("_")[2]
+    return "plugin" if plugin_library() else "cpu"
 
 
 @functools.cache
@@ -72,19 +78,22 @@ def stand_ins():
     return folder
 
 
-def _package_files(package, pattern):
+def package_files(package, pattern):
     spec = importlib.util.find_spec(package)
     return Path(spec.origin).parent.glob(pattern) if spec else iter(())
 
 
 def _amdsmi_wrapper():
-    return _package_files("amdsmi", "amdsmi_wrapper.py")
+    return package_files("amdsmi", "amdsmi_wrapper.py")
 
 
 def _wanted_symbols():
     """Name to symbol version, for all that the real binaries and wrappers bind."""
     wanted = {}
-    if library := provider_library():
+    library = provider_library() or plugin_library()
+    if not library or CACHE.resolve() in library.resolve().parents:  # the stand-in plugin's
+        wanted.update(dict.fromkeys(re.findall(r"migraphx_\w+", PLUGIN_IMPORTS.read_text()), ""))
+    else:
         listing = subprocess.check_output(["nm", "-D", "--undefined-only", library], text=True)
         wanted.update(re.findall(r" U (\w+)@?(\S*)", listing))
     for wrapper in _amdsmi_wrapper():

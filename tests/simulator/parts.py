@@ -56,6 +56,8 @@ PARTS = {
     # That package has no headers of HIP's own. Triton carries a copy of AMD's.
     "hip-headers": _files_of("triton=3.1.0", "/triton/backends/amd/include/"),
     **{f"rocm-smi-{release}": _packages(f"rocm-smi={release}") for release in ROCM_SMI_RELEASES},
+    # For the stand-in plugin. AMD's asks for this version of the interface too.
+    "onnxruntime-headers": _files_of("onnxruntime-cpp ==1.24.2 *_cpu", "onnxruntime/core/session/"),
     "actionlint": _packages("actionlint"),
 }
 

@@ -1,0 +1,1 @@
+"""A stand-in for AMD's MIGraphX plugin, which the real stock ONNX Runtime loads."""

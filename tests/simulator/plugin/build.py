@@ -1,0 +1,62 @@
+"""Lays the stand-in plugin out as AMD's two packages are."""
+
+import fcntl
+import functools
+import hashlib
+import os
+import subprocess
+from pathlib import Path
+
+from .. import parts
+from ..build import HIP, ROCBLAS, distribution, package_files, stand_ins
+
+MIGRAPHX = "libmigraphx_c.so.3"
+_HERE = Path(__file__).parent
+_PACKAGE = """
+import pathlib
+
+def get_library_path():
+    return str(pathlib.Path(__file__).with_name("libmigraphx-ep.so"))
+"""
+
+
+def environment():
+    """The variables with which Python finds a plugin: AMD's, if that is installed."""
+    if distribution() == "plugin":
+        return {}
+    folders = (str(packages()), os.environ.get("PYTHONPATH"))
+    return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+
+
+@functools.cache
+def packages():
+    """A folder with onnxruntime_ep_migraphx and migraphx_libs in it, built on first use."""
+    key = b"".join(path.read_bytes() for path in sorted(_HERE.glob("*.*")))
+    folder = stand_ins() / f"plugin-{hashlib.sha256(key).hexdigest()[:16]}"
+    folder.mkdir(exist_ok=True)
+    with (folder / "done").open("a+") as done:
+        fcntl.flock(done, fcntl.LOCK_EX)
+        if not (folder / "done").read_text():
+            _build_plugin(folder / "onnxruntime_ep_migraphx")
+            _link_libraries(folder / "migraphx_libs")
+            done.write("yes")
+    return folder
+
+
+def _build_plugin(package):
+    package.mkdir(exist_ok=True)
+    (package / "__init__.py").write_text(_PACKAGE)
+    command = ["c++", "-std=c++17", "-shared", "-fPIC", "-o", package / "libmigraphx-ep.so"]
+    command += ["-I", parts.prefix("onnxruntime-headers"), _HERE / "plugin.cpp"]
+    # As in AMD's, nothing tells the loader where these three are.
+    command += ["-Wl,--no-as-needed", stand_ins() / MIGRAPHX, stand_ins() / HIP]
+    command += package_files("onnxruntime", "capi/libonnxruntime.so.*")
+    subprocess.run(command, check=True)
+
+
+def _link_libraries(package):
+    package.mkdir(exist_ok=True)
+    (package / "__init__.py").touch()
+    for name in (MIGRAPHX, "libmigraphx_gpu.so", ROCBLAS, HIP):
+        (package / name).unlink(missing_ok=True)
+        (package / name).symlink_to(stand_ins() / name)
