@@ -19,6 +19,10 @@ nox.options.reuse_venv = "yes"
 GROUPS = functools.partial(nox.project.dependency_groups, nox.project.load_toml("pyproject.toml"))
 BUILD = Path("build").resolve()
 PROVIDERS = ("rocm", "migraphx")
+# Runs the rest of a command with the stand-in plugin installed, unless AMD's is.
+WITH_PLUGIN = ("python", "-m", "tests.simulator.plugin")
+# PyPI's, from the first that takes our allocator.
+MIGRAPHX_WHEELS = ("1.23.2", "1.24.4", "1.25.0", "1.27.1")
 SANITIZERS = {
     # Python frees little at exit, so the tests count leaks themselves.
     "address,undefined": ("libasan.so", "ASAN_OPTIONS=detect_leaks=0"),
@@ -54,9 +58,20 @@ def part(session, name):
     return parts.FOLDER / name
 
 
-def pytest(session, *arguments):
+def install_plugin(session):
+    """Installs the wheels among the session's arguments, if any. Returns the other arguments."""
+    wheels = [argument for argument in session.posargs if argument.endswith(".whl")]
+    install(session, "cpu", *GROUPS("test"))
+    session.run("python", "-m", "pip", "uninstall", "-qy", "onnxruntime-ep-migraphx", silent=True)
+    if wheels:  # MIGraphX and HIP stay the simulator's
+        session.install("--no-deps", *wheels)
+    return [argument for argument in session.posargs if argument not in wheels]
+
+
+def pytest(session, *arguments, launcher=(), posargs=None):
     cached = {"PYTHONDONTWRITEBYTECODE": None}
-    session.run("python", "-m", "pytest", "-n", "auto", *arguments, *session.posargs, env=cached)
+    arguments += tuple(session.posargs if posargs is None else posargs)
+    session.run(*launcher, "python", "-m", "pytest", "-n", "auto", *arguments, env=cached)
 
 
 def can_simulate(session):
@@ -123,6 +138,22 @@ def migraphx(session):
 
 
 @nox.session
+def plugin(session):
+    """The tests of AMD's MIGraphX plugin, on a stand-in. `-- WHEEL` runs them on AMD's own."""
+    require_simulator(session)
+    posargs = install_plugin(session)
+    pytest(session, "-m", "builds and not torchserve", launcher=WITH_PLUGIN, posargs=posargs)
+
+
+@nox.session(default=False)
+def oldest_migraphx(session):
+    """The footprint on the oldest MIGraphX wheel, which uploads a second copy of the weights."""
+    require_simulator(session)
+    install(session, "migraphx", f"onnxruntime-migraphx=={MIGRAPHX_WHEELS[0]}", *GROUPS("test"))
+    pytest(session, "tests/plugin/test_footprint.py")
+
+
+@nox.session
 def sanitizers(session):
     """The C++ under ASan and UBSan, then under TSan."""
     require_simulator(session)
@@ -176,12 +207,16 @@ def workflows(session):
 
 
 @nox.session(default=False)
-@nox.parametrize("provider", PROVIDERS, ids=PROVIDERS)
+@nox.parametrize("provider", (*PROVIDERS, "plugin"), ids=(*PROVIDERS, "plugin"))
 def soak(session, provider):
     """The differential test on new seeds, for as long as asked: `-- --minutes 30`."""
     require_simulator(session)
-    install(session, provider, *GROUPS("test"))
-    session.run("python", "-m", "tests.differential.soak", *session.posargs)
+    command = ("python", "-m", "tests.differential.soak")
+    if provider == "plugin":
+        session.run(*WITH_PLUGIN, *command, *install_plugin(session))
+    else:
+        install(session, provider, *GROUPS("test"))
+        session.run(*command, *session.posargs)
 
 
 @nox.session(default=False)
@@ -207,3 +242,17 @@ def benchmarks(session):
     require_simulator(session)
     install(session, "rocm", *GROUPS("benchmarks"))
     session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session(default=False)
+@nox.parametrize("wheel", (*MIGRAPHX_WHEELS, "plugin"), ids=(*MIGRAPHX_WHEELS, "plugin"))
+def footprint(session, wheel):
+    """The benchmark of MIGraphX's GPU memory, on each wheel and on the plugin."""
+    require_simulator(session)
+    if wheel == "plugin":
+        install_plugin(session)
+    else:
+        install(session, "migraphx", f"onnxruntime-migraphx=={wheel}", *GROUPS("test"))
+    on_host = ("python", "-m", "tests.simulator", "radeon")
+    launcher = WITH_PLUGIN if wheel == "plugin" else ()
+    session.run(*launcher, *on_host, "python", "-m", "benchmarks.migraphx_footprint")

@@ -2,13 +2,12 @@
 copy a SessionOptions. csrc/bindings/onnxruntime.cpp is the other half."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import onnxruntime
 
 from ortrocm import _native
-from ortrocm.errors import ProviderError
+from ortrocm.memory.guard import PYTHON_MODULE
 
 VERSION = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
 USE_ENV_ALLOCATORS = "session.use_env_allocators"
@@ -25,24 +24,20 @@ def obstacle() -> str | None:
     except Exception as error:
         return f"ONNX Runtime does not hand over its C API: {error}"
     # The library was told where these options are, which shows how the Python object points there.
-    return None if _native.was_given_options(options) else "its Python objects are laid out anew"
+    if not _native.was_given_options(options):
+        return "its Python objects are laid out anew"
+    _native.prepare_to_copy_options(PYTHON_MODULE)
+    copied = _native.copy_options(onnxruntime.SessionOptions(), options)
+    return None if copied else "its SessionOptions cannot be copied"
 
 
 class OptionsCopy(onnxruntime.SessionOptions):  # type: ignore[misc]
-    """A SessionOptions whose C++ object is swapped for a copy of another's."""
+    """A copy of a SessionOptions, with its custom operators and attached providers."""
 
     def __init__(self, original: Any) -> None:
         super().__init__()
         self._original = original  # the copy may point into it, as at a selection delegate
-        self._own = _native.copy_options(self, original)
-
-    def set_provider_selection_policy_delegate(self, delegate: Any) -> None:
-        # The Python module keeps the delegate beyond the end of what the C API has copied.
-        raise ProviderError("These options are a copy. Set the delegate on a new SessionOptions.")
-
-    def __del__(self, restore: Callable[..., None] = _native.restore_options) -> None:
-        if hasattr(self, "_own"):
-            restore(self, self._own)
+        _native.copy_options(self, original)
 
 
 def config_entry(options: Any, key: str) -> str | None:
@@ -55,21 +50,35 @@ def config_entry(options: Any, key: str) -> str | None:
         return None
 
 
+def set_config_entry(options: Any, key: str, value: str) -> None:
+    if config_entry(options, key) != value:  # stock logs a warning for an entry that is set twice
+        options.add_session_config_entry(key, value)
+
+
 def ask_for_allocator(options: Any) -> None:
     """Changes the options, so pass a copy."""
-    if config_entry(options, USE_ENV_ALLOCATORS) != "1":
-        options.add_session_config_entry(USE_ENV_ALLOCATORS, "1")
+    set_config_entry(options, USE_ENV_ALLOCATORS, "1")
     options.enable_mem_pattern = False  # a pattern takes a second block, on top of our layout's
 
 
 def initialize_with_allocator(
-    native: Any, arguments: tuple[Any, ...], gpu_memory: _native.GpuMemory, device_index: int
+    native: Any,
+    arguments: tuple[Any, ...],
+    gpu_memory: _native.GpuMemory,
+    device_index: int,
+    *,
+    for_plugin: bool = False,
+    weights_on_host: bool = False,
 ) -> None:
-    """`initialize_session`, for a session whose options have been through `ask_for_allocator`."""
+    """`initialize_session`, for a session whose options have been through `ask_for_allocator`.
+
+    A plugin has registered an allocator of its own, from which OrtValues are made. Ours takes its
+    place, so `for_plugin` it must stay.
+    """
     # Up to 1.22 the Python module has an environment of its own, which only a session points to.
     environment_of = native if VERSION < (1, 23) else None
     _allocator(gpu_memory, device_index).initialize(
-        native.initialize_session, arguments, environment_of
+        native.initialize_session, arguments, environment_of, for_plugin, weights_on_host
     )
 
 

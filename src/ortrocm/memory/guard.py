@@ -15,7 +15,7 @@ _MATH_LIBRARIES: Hooked = tuple(
     (prefix, Manner.FRAGILE)
     for prefix in ("libMIOpen", "librocblas", "libhipblas", "libhipfft", "librocfft")
 )
-_THREAD_STARTER = "onnxruntime_pybind11_state"
+PYTHON_MODULE = "onnxruntime_pybind11_state"  # it starts the threads of every session
 
 
 def install_hip_hooks(essential: Hooked) -> str | None:
@@ -27,7 +27,7 @@ def install_hip_hooks(essential: Hooked) -> str | None:
 def _install(essential: Hooked, loader_generation: int) -> str | None:
     gauges = [gpu.gauge for gpu in survey().gpus]
     libraries = essential + _MATH_LIBRARIES
-    paths = _native.install_hip_hooks(hip.library(), gauges, libraries, _THREAD_STARTER)
+    paths = _native.install_hip_hooks(hip.library(), gauges, libraries, PYTHON_MODULE)
     prefixes = tuple(prefix for prefix, _ in essential)
     if names := [name for name in map(os.path.basename, paths) if name.startswith(prefixes)]:
         return (

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 ROCM = "ROCMExecutionProvider"
 MIGRAPHX = "MIGraphXExecutionProvider"
+PLUGIN = "AMD's MIGraphX plugin"  # it goes by the name that it is registered under
 
 Options = dict[str, str]
 
@@ -33,17 +35,33 @@ _MIGRAPHX = """
     migraphx_model_cache_dir
     migraphx_external_alloc migraphx_external_free migraphx_external_empty_cache
 """
+# The plugin takes these with the built-in provider's prefix too (mgx_options.h).
+_BOTH_MIGRAPHX = """
+    fp16_enable bf16_enable fp8_enable int8_enable exhaustive_tune
+    int8_calibration_table_name int8_use_native_calibration_table
+""".split()
+_PLUGIN = """
+    device_id cache_dir disable_caching force_recompile compute_mode dump_subgraphs model_arch
+    hip_graph_enable max_dynamic_batch compile_batches coalesce_io mlss_use_specific_ops
+    cpu_control_flow static_pad_seq static_pad_seq_len static_pad_inputs static_pad_outputs
+"""
 _NAMES = {
     CUDA: frozenset((_CUDA_AND_ROCM + _CUDA).split()),
     ROCM: frozenset((_CUDA_AND_ROCM + _ROCM).split()),
     MIGRAPHX: frozenset(_MIGRAPHX.split()),
+    PLUGIN: frozenset(
+        [*_PLUGIN.split(), *_BOTH_MIGRAPHX, *(f"migraphx_{name}" for name in _BOTH_MIGRAPHX)]
+    ),
 }
 _ALL_NAMES = frozenset().union(*_NAMES.values())
 # cudnn_conv_algo_search has no counterpart: its EXHAUSTIVE is a default, MIOpen's takes minutes.
 _SYNONYMS = (
     {"cudnn_conv_use_max_workspace", "miopen_conv_use_max_workspace"},
     {"enable_cuda_graph", "enable_hip_graph"},
+    {"migraphx_model_cache_dir", "cache_dir"},
+    *({name, f"migraphx_{name}"} for name in _BOTH_MIGRAPHX),
 )
+MIGRAPHX_FAILED = "Failed to call function"  # whatever has failed; the reason goes to stderr
 MIGRAPHX_CACHE_FOLDER = "migraphx_model_cache_dir"
 _SETTINGS = ("device_id", *LIMIT_OPTIONS)
 
@@ -54,16 +72,36 @@ class _AnyName:
 
 
 def normalised(providers: Any, provider_options: Any) -> dict[str, Options]:
-    """A copy of the request, checked by ONNX Runtime's own rules."""
+    """A copy of the request, checked by ONNX Runtime's own rules, with names spelt its way."""
     from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
 
     providers = [providers] if isinstance(providers, str) else providers
     names, values = check_and_normalize_provider_args(providers, provider_options, _AnyName())
-    # ONNX Runtime has made text of each value. A setting of None is one that was not set.
-    return {
-        name: {k: v for k, v in options.items() if not (k in _SETTINGS and v == "None")}
-        for name, options in zip(names, values, strict=True)
-    }
+    request: dict[str, Options] = {}
+    for typed, options in zip(names, values, strict=True):
+        # ONNX Runtime has made text of each value. A setting of None is one that was not set.
+        given = {k: v for k, v in options.items() if not (k in _SETTINGS and v == "None")}
+        name = _respelt(typed)
+        request[name] = {**given, **request.get(name, {})}
+    return request
+
+
+def stem(provider: str) -> str:
+    """What "ROCMExecutionProvider", "ROCmExecutionProvider" and " rocm" have in common."""
+    letters = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", provider)).lower()
+    return re.sub(r"(execution)?provider$|ep$", "", letters)
+
+
+def _respelt(typed: str) -> str:
+    from onnxruntime.capi import _pybind_state
+
+    known = _pybind_state.get_all_providers()
+    if typed in known:
+        return typed
+    # A plugin has whichever name it was registered under.
+    if any(typed == d.ep_name for d in getattr(_pybind_state, "get_ep_devices", list)()):
+        return typed
+    return next((name for name in (ROCM, MIGRAPHX, *known) if stem(name) == stem(typed)), typed)
 
 
 def translate(options: Mapping[str, str], provider: str) -> tuple[Options, list[str]]:
@@ -79,7 +117,7 @@ def translate(options: Mapping[str, str], provider: str) -> tuple[Options, list[
         elif name in _SETTINGS and provider != CUDA:
             translated[name] = value
         elif counterpart := next(iter(synonyms & _NAMES[provider]), None):
-            translated[counterpart] = value
+            translated[counterpart] = without_quotes(value)
             changes.append(f"{name} becomes {counterpart}")
         else:
             changes.append(f"{name} is dropped")
@@ -95,16 +133,17 @@ def is_on(value: str | None) -> bool:
 
 
 def option_error(error: Exception, providers: Mapping[str, Options]) -> ValueError | None:
-    """The user's mistake, if that is why a provider refused to start."""
+    """The user's mistake, if that is why a provider refused to start. The keys are dialects."""
     match = re.search(
         r'(Unknown provider option:|Failed to parse provider option) "(.*?)"', str(error)
     )
     provider = next((p for p, options in providers.items() if match and match[2] in options), None)
-    if not match or provider not in (ROCM, MIGRAPHX) or match[2] in _SETTINGS:
+    if not match or provider not in (ROCM, MIGRAPHX, PLUGIN) or match[2] in _SETTINGS:
         return None
     name = match[2]
     if match[1].startswith("Failed"):
         wanted = "kNextPowerOfTwo or kSameAsRequested" if "strategy" in name else "a number, 0 or 1"
+        wanted = "eager, balanced or maximum" if name == "compute_mode" else wanted
         return ValueError(
             f"{provider} cannot read {name}={providers[provider][name]!r}. Give {wanted}."
         )

@@ -1,5 +1,6 @@
 """What ortrocm must know of an execution provider in order to manage it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ortrocm.hardware.device import Device
@@ -9,13 +10,35 @@ from ortrocm.providers.options import Options, without_settings
 
 class Provider:
     name: str
-    library: str  # its file in ONNX Runtime's package
+    library: str  # its file's name
     hooked: Hooked  # the libraries that take most of its memory
     # It then reads the weights again, and replaces its program: runs must not overlap.
     compiles_for_each_shape = False
     # Options with which starting it loads its library, and takes no GPU memory.
     only_to_load: tuple[tuple[str, str], ...] = ()
     limits_its_arena = False  # by an option, which needs no guard
+    # Each of its nodes returns only when the GPU is done, so no stream can break the stream rule.
+    waits_for_its_kernels = False
+    is_plugin = False  # it is registered, and then attached to the session options
+
+    @property
+    def dialect(self) -> str:
+        """The table in options.py that has its options."""
+        return self.name
+
+    def register(self, device: Device) -> str | None:
+        """Makes a plugin known to ONNX Runtime. Says what is wrong if it cannot serve this GPU."""
+        return None
+
+    def request(
+        self, session_options: Any, providers: Mapping[str, Options]
+    ) -> tuple[list[str], list[Options]]:
+        """The providers for `initialize_session`. It may change the options, so pass a copy."""
+        return list(providers), list(providers.values())
+
+    def amend(self, native: Any, options: Options) -> Options:
+        """The options that this session needs. If they are others, it is made again."""
+        return options
 
     def attach(self, given: Options, device: Device, arena_limit: int | None) -> Options:
         """The options that put it on this GPU."""

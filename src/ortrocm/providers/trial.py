@@ -18,10 +18,8 @@ from ortrocm.hardware.discovery import Gpu
 from ortrocm.memory import c_api, process_limit
 from ortrocm.memory.guard import install_hip_hooks
 from ortrocm.providers import tiny_models
-from ortrocm.providers.choice import MANAGED
+from ortrocm.providers.choice import HOOKED
 from ortrocm.providers.provider import Provider
-
-_ESSENTIAL = tuple(library for provider in MANAGED.values() for library in provider.hooked)
 
 _lock = threading.RLock()
 _proved: set[tuple[str, str]] = set()  # provider names, each with "guard" or "allocator"
@@ -37,10 +35,12 @@ class Trials:
         """Says what is wrong if a provider cannot be loaded. Only ONNX Runtime can load one."""
         with _lock:
             if guarded:  # first, since the provider asks hipMemGetInfo as it starts
-                install_hip_hooks(_ESSENTIAL)
+                install_hip_hooks(HOOKED)
             for provider in self.providers:
+                if problem := provider.register(self.gpu.device):
+                    return problem
                 if not libraries.loaded(provider.library):
-                    native = self._new_session(pooled=False)  # its errors are not the provider's
+                    native = _new_session(self._options())  # its errors are not the provider's
                     options = {
                         **dict(provider.only_to_load),
                         "device_id": str(self.gpu.device.index),
@@ -53,7 +53,7 @@ class Trials:
 
     def guard_failure(self) -> str | None:
         with _lock:
-            return install_hip_hooks(_ESSENTIAL) or self._prove("guard")
+            return install_hip_hooks(HOOKED) or self._prove("guard")
 
     def allocator_failure(self) -> str | None:
         with _lock:
@@ -79,9 +79,14 @@ class Trials:
         memory = _native.ModelMemory(gpu_memory, account, pooled, False)
 
         def allocate() -> Any:
-            native, request = self._new_session(pooled=pooled), self._request(provider)
+            options = self._options()
             if pooled:
-                c_api.initialize_with_allocator(native, request, gpu_memory, self.gpu.device.index)
+                c_api.ask_for_allocator(options)
+            on_gpu = {provider.name: {"device_id": str(self.gpu.device.index)}}
+            request = (*provider.request(options, on_gpu), set[str]())
+            native = _new_session(options)
+            if pooled:
+                c_api.initialize_with_allocator(native, request, gpu_memory, self.gpu.device.index, for_plugin=provider.is_plugin)
             else:
                 native.initialize_session(*request)
             binding = _pybind_state.SessionIOBinding(native)
@@ -95,22 +100,23 @@ class Trials:
             gpu_memory.trim(account, closing=True)
         return bool(memory.weights if pooled else account.peak)
 
-    def _new_session(self, *, pooled: bool) -> Any:
+    def _options(self) -> Any:
         options = onnxruntime.SessionOptions()
         if self.per_session_threads:
             options.intra_op_num_threads = 1
         else:
             options.use_per_session_threads = False
-        if pooled:
-            c_api.ask_for_allocator(options)
-        return _pybind_state.InferenceSession(options, tiny_models.relu(), False, False)
+        return options
 
-    def _request(self, provider: Provider) -> tuple[Any, ...]:
-        return [provider.name], [{"device_id": str(self.gpu.device.index)}], set()
+
+def _new_session(options: Any) -> Any:
+    return _pybind_state.InferenceSession(options, tiny_models.relu(), False, False)
 
 
 def loading_problem(provider: Provider) -> str:
     """ONNX Runtime only logs the loader's message, so this asks the loader again."""
+    if provider.is_plugin:
+        return f"AMD's plugin cannot be loaded: its HIP is not found. {installation.PLUGIN_ADVICE}"
     try:
         _native.load_library(f"{installation.package_folder()}/capi/{provider.library}")
         problem = "ONNX Runtime did not load it"

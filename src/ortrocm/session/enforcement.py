@@ -110,6 +110,8 @@ def _pool_obstacles(
         yield "ORT_PARALLEL allocates on several threads"
     if c_api.config_entry(options, "session.node_partition_config_file"):
         yield "session.node_partition_config_file gives a run several streams"
+    if all(provider.waits_for_its_kernels for provider in choice.amd):
+        return
     if not outline.readable:
         yield "the model is not in ONNX's own format, so it may have subgraphs"
     # Only a loaded model shows where its Loop went, and one on the CPU never flushes its streams.

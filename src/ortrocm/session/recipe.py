@@ -61,27 +61,46 @@ class Recipe:
             weights_in_place=self.source.weights_in_place if rereads and not files else None,
         )
 
-    def _make_stock(self, model: str | bytes) -> Any:
-        """As InferenceSession._create_inference_session does, but with our allocator."""
+    def _make_native(self, model: str | bytes) -> Any:
         providers = dict(self.providers)
         if self._is_frugal():
             providers.update((p.name, p.frugal(providers[p.name])) for p in self.managed)
+        options = self._options_for_load()
+        request = (*self.managed[0].request(options, providers), self.disabled_optimizers)
         native = _pybind_state.InferenceSession(
-            self._options_for_load(), model, isinstance(model, str), self.read_config_from_model
+            options, model, isinstance(model, str), self.read_config_from_model
         )
-        request = (list(providers), list(providers.values()), self.disabled_optimizers)
         if self.pooled:
             gpu_memory, index = self.account.gpu_memory, self.account.device.index
-            c_api.initialize_with_allocator(native, request, gpu_memory, index)
+            c_api.initialize_with_allocator(
+                native,
+                request,
+                gpu_memory,
+                index,
+                for_plugin=self.managed[0].is_plugin,
+                weights_on_host=self._uploads_unread_weights(),
+            )
         else:
             native.initialize_session(*request)
+        return native
 
+    def _make_stock(self, model: str | bytes) -> Any:
+        """As InferenceSession._create_inference_session does, but with our allocator."""
+        native = self._make_native(model)
+        amended = {p.name: p.amend(native, self.providers[p.name]) for p in self.managed}
+        if any(options != self.providers[name] for name, options in amended.items()):
+            self.providers.update(amended)
+            del native  # its memory must go first
+            native = self._make_native(model)
+
+        # The native session's own options would show what ortrocm has added to them.
+        added_to = self.pooled or self.managed[0].is_plugin
         stock = object.__new__(Stock)
         vars(stock).update(
             metadata.copies(native),
             _sess=native,
             _sess_options=c_api.OptionsCopy(self.options)
-            if self.pooled
+            if added_to
             else native.session_options,
             _providers=native.get_providers(),
             _provider_options=native.get_provider_options(),
@@ -96,6 +115,16 @@ class Recipe:
             reported = stock._provider_options.get(provider.name, {})
             provider.correct_report(reported, self.account.cap)
         return stock
+
+    def _uploads_unread_weights(self) -> bool:
+        """MIGraphX keeps the weights in its program. Up to 1.24 the built-in provider also leaves
+        them as inputs of its node, so ONNX Runtime uploads a second copy that nothing reads.
+
+        The GPU can read pinned host memory, so even a weight that is read would be right there.
+        """
+        return c_api.VERSION < (1, 25) and all(
+            p.compiles_for_each_shape and not p.is_plugin for p in self.managed
+        )
 
     def _is_frugal(self) -> bool:
         """An arena that doubles may have taken, for later, what the session was then refused."""

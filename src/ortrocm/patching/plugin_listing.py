@@ -1,0 +1,43 @@
+"""Lists AMD's plugin among the available providers, as programs expect of a built-in one.
+
+It is registered only when it is needed, because that starts HIP and the program may yet fork.
+"""
+
+import contextlib
+from typing import Any
+
+from ortrocm.providers import plugin_registration
+from ortrocm.providers.options import CPU, CUDA, MIGRAPHX
+
+
+def replacements(*, as_cuda: bool) -> dict[int, Any]:
+    """For ONNX Runtime's functions, by their ids."""
+    from onnxruntime.capi import _pybind_state as native
+
+    from ortrocm.providers.installed import usable_plugin
+
+    if not usable_plugin() or not hasattr(native, "register_execution_provider_library"):
+        return {}
+    promised = False
+
+    def get_available_providers() -> list[str]:
+        nonlocal promised
+        promised = True
+        rest = [name for name in native.get_available_providers() if name not in (MIGRAPHX, CPU)]
+        return [MIGRAPHX, *rest, *[CUDA] * as_cuda, CPU]
+
+    def get_ep_devices() -> list[Any]:
+        if promised:  # a program that saw it listed will not have registered it
+            with contextlib.suppress(Exception):  # a session says why it cannot be loaded
+                plugin_registration.register()
+        return plugin_registration.ep_devices()
+
+    return {
+        id(native.get_available_providers): get_available_providers,
+        id(native.get_ep_devices): get_ep_devices,
+        id(native.register_execution_provider_library): plugin_registration.register_for_program,
+        id(native.unregister_execution_provider_library): (
+            plugin_registration.unregister_for_program
+        ),
+        **({id(native.get_device): lambda: "GPU"} if as_cuda else {}),
+    }

@@ -1,0 +1,76 @@
+"""Registers AMD's plugin with ONNX Runtime, and lets the program go on as if it had not.
+
+ONNX Runtime is imported late here, because `import ortrocm` comes this way.
+"""
+
+import importlib
+import os
+import threading
+from typing import Any
+
+from ortrocm import _native, installation
+from ortrocm.providers.options import MIGRAPHX
+
+_lock = threading.RLock()
+_is_ours = False  # ortrocm has registered it, and not the program
+
+
+def ep_devices() -> list[Any]:
+    from onnxruntime.capi import _pybind_state  # patch() can change the public one
+
+    return list(getattr(_pybind_state, "get_ep_devices", list)())
+
+
+def devices() -> list[Any]:
+    """The plugin's, under whichever name and by whomever it was registered."""
+    return [d for d in ep_devices() if _is_the_plugin(d.ep_metadata.get("library_path", ""))]
+
+
+def ordinal(device: Any) -> int:
+    """HIP's. The plugin pairs cards with ordinals in order, so `pci_bus_id` can be another GPU's."""
+    import onnxruntime
+
+    return int(device.memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT).device_id)
+
+
+def register() -> None:
+    """Starts HIP, so it must not precede a fork."""
+    global _is_ours
+    import onnxruntime
+    from onnxruntime.capi import _pybind_state
+
+    with _lock:
+        if _is_ours or devices():
+            return
+        path = importlib.import_module(installation.PLUGIN_PACKAGE).get_library_path()
+        for library in installation.plugin_prerequisites():
+            _native.load_library(str(library))
+        _pybind_state.register_execution_provider_library(MIGRAPHX, path)
+        _is_ours = True
+        onnxruntime.register_execution_provider_library = register_for_program
+        onnxruntime.unregister_execution_provider_library = unregister_for_program
+
+
+def register_for_program(name: str, path: str, /) -> None:
+    """Registering a name twice raises, and the program cannot know that ortrocm was first."""
+    from onnxruntime.capi import _pybind_state
+
+    with _lock:
+        if not (_is_ours and name == MIGRAPHX and _is_the_plugin(path)):
+            _pybind_state.register_execution_provider_library(name, path)
+
+
+def unregister_for_program(name: str, /) -> None:
+    """Ours stays: the program cannot know which of its sessions run on it."""
+    from onnxruntime.capi import _pybind_state
+
+    with _lock:
+        if not (_is_ours and name == MIGRAPHX):
+            _pybind_state.unregister_execution_provider_library(name)
+
+
+def _is_the_plugin(path: str) -> bool:
+    return os.path.basename(path).startswith(installation.PLUGIN_FILE)
+
+
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
