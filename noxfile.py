@@ -21,8 +21,8 @@ BUILD = Path("build").resolve()
 PROVIDERS = ("rocm", "migraphx")
 # Runs the rest of a command with the stand-in plugin installed, unless AMD's is.
 WITH_PLUGIN = ("python", "-m", "tests.simulator.plugin")
-# PyPI's, from the first that takes our allocator.
-MIGRAPHX_WHEELS = ("1.23.2", "1.24.4", "1.25.0", "1.27.1")
+# PyPI's, from 1.23.2 on. 1.24.4 and 1.25.0 need glibc 2.38.
+MIGRAPHX_WHEELS = ("1.23.2", "1.24.2", "1.24.4", "1.25.0", "1.27.0", "1.27.1")
 SANITIZERS = {
     # Python frees little at exit, so the tests count leaks themselves.
     "address,undefined": ("libasan.so", "ASAN_OPTIONS=detect_leaks=0"),

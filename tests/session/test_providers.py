@@ -221,3 +221,17 @@ def test_a_provider_that_fails_later_can_be_an_error(how):
             session.run(None, rows())
     session.run(None, rows())
     assert session.get_providers()[0] == ROCM
+
+
+@amd_builds
+@host("radeon")
+def test_provider_names_are_understood_as_people_type_them(caplog):
+    for name in ("ROCmExecutionProvider", "migraphx", " CudaExecutionProvider\n", '"ROCm EP"'):
+        providers = [(name, {"gpu_mem_limit": "1GiB"}), "cpu"]
+        session = ortrocm.InferenceSession(chain(), providers=providers)
+        assert (session.get_providers(), session.plan.limit) == ([AMD, CPU], GIB)
+    session.set_providers(["CpuExecutionProvider"])
+    assert session.get_providers() == [CPU]
+    on_the_cpu(f"did you mean {ROCM}", providers=["ROCMExectionProvider"])
+    assert ortrocm.InferenceSession(chain(), providers=["MIGrapX", AMD]).plan.provider == AMD
+    assert f"MIGrapX is dropped (did you mean {MIGRAPHX}?)" in caplog.text

@@ -1,0 +1,26 @@
+"""MIGraphX's peak GPU memory over the true need, as the stand-in driver sees it.
+
+`nox -s footprint` runs it on each wheel and on the plugin.
+"""
+
+import gc
+
+import onnxruntime
+
+import ortrocm
+from ortrocm.sizes import MIB
+from tests.plugin.footprint import WORKLOADS
+from tests.simulator.build import distribution
+from tests.simulator.driver import Driver
+from tests.simulator.plugin.stock import session_class
+
+onnxruntime.set_default_logger_severity(3)
+driver = Driver.attach()
+print(f"ONNX Runtime {onnxruntime.__version__}, {distribution()}")
+ratios = {name: [] for name in WORKLOADS}
+for library in (session_class(), ortrocm.InferenceSession):  # stock first, before any hook
+    for name, workload in WORKLOADS.items():
+        ratios[name].append(workload.peak(driver, library) / workload.need)
+        gc.collect()
+for name, (stock, ours) in ratios.items():
+    print(f"{name}: need {WORKLOADS[name].need / MIB:.0f} MiB; stock {stock:.2f}x; ortrocm {ours:.2f}x")

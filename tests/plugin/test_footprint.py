@@ -1,0 +1,27 @@
+"""Our allocator serves MIGraphX's inputs and outputs, built in and as a plugin."""
+
+import numpy as np
+
+import ortrocm
+from tests.models import chain, rows
+from tests.plugin.footprint import WORKLOADS
+from tests.support import builds, host
+
+pytestmark = [builds("migraphx", "plugin"), host("radeon")]
+
+
+def test_the_peak_is_close_to_the_need(driver):
+    for name, workload in WORKLOADS.items():
+        ratio = workload.peak(driver, ortrocm.InferenceSession) / workload.need
+        assert 1 <= ratio <= 1.1, name
+    assert (driver.gpu.allocated, driver.bad_frees) == (0, 0)
+
+
+def test_steady_runs_make_no_driver_call(driver):
+    session, feed = ortrocm.InferenceSession(chain(64, 3)), rows(10_000, 64)
+    for _ in range(2):
+        session.run(None, feed)
+    calls = driver.gpu.allocations, driver.gpu.frees
+    for _ in range(10):
+        np.testing.assert_array_equal(session.run(None, feed)[0], feed["x"])
+    assert (driver.gpu.allocations, driver.gpu.frees) == calls
