@@ -23,4 +23,5 @@ for library in (session_class(), ortrocm.InferenceSession):  # stock first, befo
         ratios[name].append(workload.peak(driver, library) / workload.need)
         gc.collect()
 for name, (stock, ours) in ratios.items():
-    print(f"{name}: need {WORKLOADS[name].need / MIB:.0f} MiB; stock {stock:.2f}x; ortrocm {ours:.2f}x")
+    need = WORKLOADS[name].need / MIB
+    print(f"{name}: need {need:.0f} MiB; stock {stock:.2f}x; ortrocm {ours:.2f}x")

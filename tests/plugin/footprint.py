@@ -18,8 +18,12 @@ class Workload(NamedTuple):
 
     @property
     def need(self):
-        """Weights, input, output, and as scratch one tensor between two layers."""
-        return FLOAT * self.width * (self.layers * self.width + 3 * max(self.batches))
+        """Weights, input, output, and as scratch one tensor between two layers.
+
+        A binding keeps its last input until the next one has been uploaded.
+        """
+        tensors = 4 if self.bound else 3
+        return FLOAT * self.width * (self.layers * self.width + tensors * max(self.batches))
 
     def peak(self, driver, session_class):
         """As the driver sees it, apart from HIP's own memory and BLAS workspaces."""

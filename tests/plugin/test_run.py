@@ -39,12 +39,12 @@ ort.InferenceSession(chain(), stock.attached()).run(None, rows())
 ort.unregister_execution_provider_library(stock.NAME)
 session = first
 """,
-    "registers-twice": """
+    "unregisters-early": """
 for _ in range(2):
     stock.register()
+    session = ort.InferenceSession(chain())
     ort.InferenceSession(chain(), stock.attached()).run(None, rows())
     ort.unregister_execution_provider_library(stock.NAME)
-session = ort.InferenceSession(chain())
 """,
 }
 

@@ -184,7 +184,7 @@ def test_options_are_translated_or_refused(caplog):
     assert not caplog.messages
     assert reported(ROCM, arena_extend_strategy="kSameAsRequested") == {"device_id": "0"}
     assert "arena_extend_strategy is dropped" in caplog.text
-    with pytest.raises(ValueError, match="no option 'fp16_enabled'. Did you mean 'fp16_enable'"):
+    with pytest.raises(ValueError, match=r"no option 'fp16_enabled'\. Did you mean 'fp16_enable'"):
         reported(MIGRAPHX, fp16_enabled=1)
     with pytest.raises(ValueError, match="cannot read fp16_enable='maybe'"):
         reported(MIGRAPHX, fp16_enable="maybe")

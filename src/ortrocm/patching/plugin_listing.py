@@ -27,9 +27,10 @@ def replacements(*, as_cuda: bool) -> dict[int, Any]:
         return [MIGRAPHX, *rest, *[CUDA] * as_cuda, CPU]
 
     def get_ep_devices() -> list[Any]:
-        if promised:  # a program that saw it listed will not have registered it
+        # A program that has seen it listed may think that it is registered.
+        if promised and not plugin_registration.devices():
             with contextlib.suppress(Exception):  # a session says why it cannot be loaded
-                plugin_registration.register()
+                plugin_registration.register(MIGRAPHX)
         return plugin_registration.ep_devices()
 
     return {

@@ -15,7 +15,7 @@ from ortrocm.providers.rocm import Rocm
 
 log = logging.getLogger(__name__)
 
-MANAGED = {provider.name: provider for provider in (Rocm(), Migraphx())}
+MANAGED: dict[str, Provider] = {provider.name: provider for provider in (Rocm(), Migraphx())}
 # The plugin is first: the first prefix that matches counts, and MIGraphX's matches its file too.
 HOOKED = tuple(library for p in (MigraphxPlugin(), *MANAGED.values()) for library in p.hooked)
 # Azure is in every stock build and runs no kernel.

@@ -49,11 +49,8 @@ def on_attached_gpu(wanted: Settings, choice: Choice) -> Settings:
     """Nothing can take a device out of a SessionOptions again."""
     if choice.attached_gpu is None:
         return wanted
-    if wanted.names_device:
-        asked = survey().find(wanted.device, wanted.device_setting).device.index
-    else:
-        asked = None if wanted.auto_device else choice.attached_gpu
-    if asked != choice.attached_gpu:
+    named = survey().find(wanted.device, wanted.device_setting) if wanted.names_device else None
+    if wanted.auto_device or (named and named.device.index != choice.attached_gpu):
         warn(
             f"{wanted.device_setting}={wanted.device!r} cannot be applied: the session options "
             f"have GPU {choice.attached_gpu} attached. Attach nothing, and ortrocm does it."

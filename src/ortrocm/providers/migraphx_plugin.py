@@ -39,7 +39,7 @@ class MigraphxPlugin(Provider):
         if obstacle := c_api.obstacle():
             return f"AMD's plugin cannot be attached, because {obstacle}."
         try:
-            plugin_registration.register()
+            plugin_registration.register(self.name)
         except Exception as error:
             return f"AMD's plugin cannot be loaded: {error}. {installation.PLUGIN_ADVICE}"
         if not (listed := self._devices()):
@@ -81,7 +81,7 @@ class MigraphxPlugin(Provider):
         return False  # it has none
 
     def caveat(self, device: Device, session_options: Any) -> str | None:
-        # It compiles on the thread's current GPU, which is 0 on the threads that ONNX Runtime starts.
+        # It compiles on the thread's current GPU, which is 0 on ONNX Runtime's own threads.
         if device.index and session_options.execution_mode.name == "ORT_PARALLEL":
             return (
                 f"With ORT_PARALLEL, MIGraphX may put weights on GPU 0 and not on {device}. Use "

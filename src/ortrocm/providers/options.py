@@ -36,10 +36,11 @@ _MIGRAPHX = """
     migraphx_external_alloc migraphx_external_free migraphx_external_empty_cache
 """
 # The plugin takes these with the built-in provider's prefix too (mgx_options.h).
-_BOTH_MIGRAPHX = """
+_EITHER_WAY = """
     fp16_enable bf16_enable fp8_enable int8_enable exhaustive_tune
     int8_calibration_table_name int8_use_native_calibration_table
-""".split()
+"""
+_PREFIXED = {name: f"migraphx_{name}" for name in _EITHER_WAY.split()}
 _PLUGIN = """
     device_id cache_dir disable_caching force_recompile compute_mode dump_subgraphs model_arch
     hip_graph_enable max_dynamic_batch compile_batches coalesce_io mlss_use_specific_ops
@@ -49,9 +50,7 @@ _NAMES = {
     CUDA: frozenset((_CUDA_AND_ROCM + _CUDA).split()),
     ROCM: frozenset((_CUDA_AND_ROCM + _ROCM).split()),
     MIGRAPHX: frozenset(_MIGRAPHX.split()),
-    PLUGIN: frozenset(
-        [*_PLUGIN.split(), *_BOTH_MIGRAPHX, *(f"migraphx_{name}" for name in _BOTH_MIGRAPHX)]
-    ),
+    PLUGIN: frozenset([*_PLUGIN.split(), *_PREFIXED, *_PREFIXED.values()]),
 }
 _ALL_NAMES = frozenset().union(*_NAMES.values())
 # cudnn_conv_algo_search has no counterpart: its EXHAUSTIVE is a default, MIOpen's takes minutes.
@@ -59,7 +58,7 @@ _SYNONYMS = (
     {"cudnn_conv_use_max_workspace", "miopen_conv_use_max_workspace"},
     {"enable_cuda_graph", "enable_hip_graph"},
     {"migraphx_model_cache_dir", "cache_dir"},
-    *({name, f"migraphx_{name}"} for name in _BOTH_MIGRAPHX),
+    *map(set, _PREFIXED.items()),
 )
 MIGRAPHX_FAILED = "Failed to call function"  # whatever has failed; the reason goes to stderr
 MIGRAPHX_CACHE_FOLDER = "migraphx_model_cache_dir"

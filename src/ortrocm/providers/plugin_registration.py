@@ -9,10 +9,9 @@ import threading
 from typing import Any
 
 from ortrocm import _native, installation
-from ortrocm.providers.options import MIGRAPHX
 
 _lock = threading.RLock()
-_is_ours = False  # ortrocm has registered it, and not the program
+_in_use: set[str] = set()  # the names under which ortrocm's sessions rely on it
 
 
 def ep_devices() -> list[Any]:
@@ -27,26 +26,26 @@ def devices() -> list[Any]:
 
 
 def ordinal(device: Any) -> int:
-    """HIP's. The plugin pairs cards with ordinals in order, so `pci_bus_id` can be another GPU's."""
+    """HIP's. The plugin pairs cards and ordinals in order, so `pci_bus_id` can be another's."""
     import onnxruntime
 
     return int(device.memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT).device_id)
 
 
-def register() -> None:
-    """Starts HIP, so it must not precede a fork."""
-    global _is_ours
+def register(name: str) -> None:
+    """Unless the program has. It starts HIP, so it must not precede a fork."""
     import onnxruntime
     from onnxruntime.capi import _pybind_state
 
     with _lock:
-        if _is_ours or devices():
+        if name in _in_use:
             return
-        path = importlib.import_module(installation.PLUGIN_PACKAGE).get_library_path()
-        for library in installation.plugin_prerequisites():
-            _native.load_library(str(library))
-        _pybind_state.register_execution_provider_library(MIGRAPHX, path)
-        _is_ours = True
+        if name not in (device.ep_name for device in devices()):
+            path = importlib.import_module(installation.PLUGIN_PACKAGE).get_library_path()
+            for library in installation.plugin_prerequisites():
+                _native.load_library(str(library))
+            _pybind_state.register_execution_provider_library(name, path)
+        _in_use.add(name)
         onnxruntime.register_execution_provider_library = register_for_program
         onnxruntime.unregister_execution_provider_library = unregister_for_program
 
@@ -56,16 +55,16 @@ def register_for_program(name: str, path: str, /) -> None:
     from onnxruntime.capi import _pybind_state
 
     with _lock:
-        if not (_is_ours and name == MIGRAPHX and _is_the_plugin(path)):
+        if not (name in _in_use and _is_the_plugin(path)):
             _pybind_state.register_execution_provider_library(name, path)
 
 
 def unregister_for_program(name: str, /) -> None:
-    """Ours stays: the program cannot know which of its sessions run on it."""
+    """It stays: the program cannot know which of its sessions run on it, and they would crash."""
     from onnxruntime.capi import _pybind_state
 
     with _lock:
-        if not (_is_ours and name == MIGRAPHX):
+        if name not in _in_use:
             _pybind_state.unregister_execution_provider_library(name)
 
 

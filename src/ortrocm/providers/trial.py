@@ -86,7 +86,13 @@ class Trials:
             request = (*provider.request(options, on_gpu), set[str]())
             native = _new_session(options)
             if pooled:
-                c_api.initialize_with_allocator(native, request, gpu_memory, self.gpu.device.index, for_plugin=provider.is_plugin)
+                c_api.initialize_with_allocator(
+                    native,
+                    request,
+                    gpu_memory,
+                    self.gpu.device.index,
+                    for_plugin=provider.is_plugin,
+                )
             else:
                 native.initialize_session(*request)
             binding = _pybind_state.SessionIOBinding(native)

@@ -99,9 +99,7 @@ class Recipe:
         vars(stock).update(
             metadata.copies(native),
             _sess=native,
-            _sess_options=c_api.OptionsCopy(self.options)
-            if added_to
-            else native.session_options,
+            _sess_options=c_api.OptionsCopy(self.options) if added_to else native.session_options,
             _providers=native.get_providers(),
             _provider_options=native.get_provider_options(),
             _profiling_start_time_ns=native.get_profiling_start_time_ns,

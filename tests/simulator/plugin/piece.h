@@ -62,13 +62,15 @@ class Piece : public OrtNodeComputeInfo {
     for (size_t i = 0; i < shapes.size(); ++i)
       check(migraphx_onnx_options_set_input_parameter_shape(parsing_.get(), inputs_[i].c_str(),
                                                             shapes[i].data(), shapes[i].size()));
-    check(migraphx_onnx_options_set_external_data_path(parsing_.get(), path_.parent_path().c_str()));
+    check(
+        migraphx_onnx_options_set_external_data_path(parsing_.get(), path_.parent_path().c_str()));
     program_ = make(migraphx_program_destroy, migraphx_parse_onnx_buffer, model_.data(),
                     model_.size(), parsing_.get());
     if (settings_.fp16) check(migraphx_quantize_fp16(program_.get()));
     auto options = make(migraphx_compile_options_destroy, migraphx_compile_options_create);
     check(migraphx_compile_options_set_fast_math(options.get(), false));
-    check(migraphx_compile_options_set_exhaustive_tune_flag(options.get(), settings_.exhaustive_tune));
+    check(migraphx_compile_options_set_exhaustive_tune_flag(options.get(),
+                                                            settings_.exhaustive_tune));
     check(migraphx_program_compile(program_.get(), target_.get(), options.get()));
     if (!file.empty()) check(migraphx_save(program_.get(), file.c_str(), file_options.get()));
   }
@@ -106,8 +108,8 @@ class Piece : public OrtNodeComputeInfo {
         check(migraphx_shape_lengths(&lengths, &rank, shape));
         return context.GetOutput(i, lengths, rank).GetTensorMutableRawData();
       });
-    make(migraphx_arguments_destroy, migraphx_program_run_async, program_.get(), given.get(), stream,
-         "ihipStream_t");
+    make(migraphx_arguments_destroy, migraphx_program_run_async, program_.get(), given.get(),
+         stream, "ihipStream_t");
     check_hip(hipStreamSynchronize(stream));
   }
 

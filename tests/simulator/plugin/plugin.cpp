@@ -144,7 +144,8 @@ struct Factory : OrtEpFactory {
     };
   }
 
-  // The kernel's cards and HIP's ordinals are paired in order, whether or not they are the same GPU.
+  // The kernel's cards and HIP's ordinals are paired in order, whether or not they are the same
+  // GPU.
   size_t list_devices(std::vector<const OrtHardwareDevice*> found, OrtEpDevice** out, size_t most) {
     int visible = 0;
     check_hip(hipGetDeviceCount(&visible));
