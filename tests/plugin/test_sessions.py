@@ -155,6 +155,7 @@ def test_bindings_and_values_take_the_usual_names(driver):
         np.testing.assert_array_equal(binding.get_outputs()[0].numpy(), x)
     binding.bind_cpu_input("x", x + 1)
     session.unload()
+    assert driver.allocated[1] <= 4 * MIB  # the two values, and not MIGraphX's program
     session.run_with_iobinding(binding)
     np.testing.assert_array_equal(binding.copy_outputs_to_cpu()[0], x + 1)
     assert driver.held[0] == 0
