@@ -1,7 +1,6 @@
 """Lays the stand-in plugin out as AMD's two packages are."""
 
 import fcntl
-import functools
 import hashlib
 import os
 import subprocess
@@ -21,26 +20,27 @@ def get_library_path():
 
 
 def environment():
-    """The variables with which Python finds a plugin: AMD's, if that is installed."""
-    if distribution() == "plugin":
-        return {}
-    folders = (str(packages()), os.environ.get("PYTHONPATH"))
-    return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    """The variables with which Python finds the simulator's migraphx_libs, and a plugin.
+
+    That is AMD's if it is installed, and otherwise the stand-in.
+    """
+    folders = [_package("migraphx_libs", _link_libraries)]
+    if distribution() != "plugin":
+        folders.append(_package("onnxruntime_ep_migraphx", _build_plugin))
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))}
 
 
-@functools.cache
-def packages():
-    """A folder with onnxruntime_ep_migraphx and migraphx_libs in it, built on first use."""
+def _package(name, build):
+    """A folder with this package in it, built on first use."""
     key = b"".join(path.read_bytes() for path in sorted(_HERE.glob("*.*")))
-    folder = stand_ins() / f"plugin-{hashlib.sha256(key).hexdigest()[:16]}"
+    folder = stand_ins() / f"{name}-{hashlib.sha256(key).hexdigest()[:16]}"
     folder.mkdir(exist_ok=True)
     with (folder / "done").open("a+") as done:
         fcntl.flock(done, fcntl.LOCK_EX)
         if not (folder / "done").read_text():
-            _build_plugin(folder / "onnxruntime_ep_migraphx")
-            _link_libraries(folder / "migraphx_libs")
+            build(folder / name)
             done.write("yes")
-    return folder
+    return str(folder)
 
 
 def _build_plugin(package):
