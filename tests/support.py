@@ -18,7 +18,7 @@ CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 ROCM = "ROCMExecutionProvider"
 MIGRAPHX = "MIGraphXExecutionProvider"
-AMD = MIGRAPHX if distribution() == "migraphx" else ROCM
+AMD = MIGRAPHX if distribution() in ("migraphx", "plugin") else ROCM
 
 host = pytest.mark.host
 builds = pytest.mark.builds

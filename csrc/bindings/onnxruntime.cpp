@@ -3,9 +3,11 @@
 #include <atomic>
 
 #include "../hooks/current_call.h"
+#include "../hooks/placement.h"
 #include "../memory/gpu.h"
 #include "../memory/ort_api.h"
 #include "bindings.h"
+#include "hip_driver.h"
 
 namespace ortrocm {
 namespace {
@@ -35,9 +37,11 @@ class PoolAllocator : ort_api::Allocator {
               : call(kCreateMemoryInfo, "Hip", kDeviceAllocator, ordinal, kDefaultMemory, &info_));
   }
 
-  // The allocator is registered only while the session initialises, so no other session finds it.
-  // `session` is the native one, on releases whose Python module has a private environment.
-  void initialize(py::handle function, const py::tuple& arguments, py::handle session) {
+  // The allocator is registered only while the session initialises, so no other session finds it,
+  // unless it is to `stay`. With `weights_on_host`, what the session takes meanwhile is host
+  // memory. `session` is the native one, on releases whose Python module has a private environment.
+  void initialize(py::handle function, const py::tuple& arguments, py::handle session, bool stay,
+                  bool weights_on_host) {
     using namespace ort_api;
     std::unique_ptr<Env, void (*)(Env*)> shared(nullptr, [](Env* env) { call(kReleaseEnv, env); });
     Env* env = nullptr;
@@ -51,9 +55,11 @@ class PoolAllocator : ort_api::Allocator {
     }
     if (initializing_ == 0) check(call(kRegisterAllocator, env, static_cast<Allocator*>(this)));
     ++initializing_;
+    if (weights_on_host) gpu_.sweep();
+    hooks::Scoped on_host(takes_host_memory_, weights_on_host);
     auto result =
         py::reinterpret_steal<py::object>(PyObject_Call(function.ptr(), arguments.ptr(), nullptr));
-    if (--initializing_ == 0)
+    if (--initializing_ == 0 && !stay)
       if (Status* status = call(kUnregisterAllocator, env, info_)) call(kReleaseStatus, status);
     if (!result) throw py::error_already_set();
   }
@@ -62,7 +68,15 @@ class PoolAllocator : ort_api::Allocator {
   static PoolAllocator& of(Allocator* self) { return *static_cast<PoolAllocator*>(self); }
 
   void* take(size_t size, bool scratch) {
-    return size ? gpu_.allocate(hooks::current_call, size, scratch) : nullptr;
+    if (!size) return nullptr;
+    if (takes_host_memory_) {
+      const Hip& hip = static_cast<HipDriver&>(gpu_.driver()).hip;
+      void* pointer = nullptr;
+      if (hip.functions().host_malloc(&pointer, size, 0) == hip_api::kSuccess)
+        return gpu_.adopt(pointer);
+      hip.clear_error();
+    }
+    return gpu_.allocate(hooks::current_call, size, scratch);
   }
 
   // hipFree waits for the GPU, so it has no place in a destructor that may run anywhere. Python's
@@ -79,6 +93,7 @@ class PoolAllocator : ort_api::Allocator {
     if (Py_AddPendingCall(sweep, this) != 0) sweep_is_due_ = false;
   }
 
+  static inline thread_local bool takes_host_memory_ = false;
   memory::Gpu& gpu_;
   ort_api::MemoryInfo* info_ = nullptr;
   int initializing_ = 0;  // the GIL guards it
@@ -102,17 +117,17 @@ void bind_onnxruntime(py::module_& module) {
         call(ort_api::kHasSessionConfigEntry, wrapped_by<SessionOptions>(options), key, &found));
     return found != 0;
   });
-  // Points `shell` at a copy of `original`. Returns what restore_options needs.
-  module.def("copy_options", [](py::handle shell, py::handle original) {
-    SessionOptions* copy = nullptr;
+  module.def("prepare_to_copy_options", hooks::prepare_placement, WithoutGil());
+  // The Python module's object begins with the C API's, and has members of its own after it
+  // (PySessionOptions; a mutex in 1.32). So the clone is made in place of that beginning in
+  // `blank`, whose one string of 32 bytes is lost. False if the clone went elsewhere.
+  module.def("copy_options", [](py::handle blank, py::handle original) {
+    SessionOptions *place = wrapped_by<SessionOptions>(blank), *copy = nullptr;
+    hooks::Placement placement(place);
     ort_api::check(
         call(ort_api::kCloneSessionOptions, wrapped_by<SessionOptions>(original), &copy));
-    return reinterpret_cast<uintptr_t>(std::exchange(wrapped_by<SessionOptions>(shell), copy));
-  });
-  module.def("restore_options", [](py::handle shell, uintptr_t own) {
-    auto* copy =
-        std::exchange(wrapped_by<SessionOptions>(shell), reinterpret_cast<SessionOptions*>(own));
-    call(ort_api::kReleaseSessionOptions, copy);
+    if (copy != place) call(ort_api::kReleaseSessionOptions, copy);
+    return copy == place;
   });
 }
 

@@ -26,6 +26,11 @@ class Gpu {
 
   // For ONNX Runtime. `call` is this thread's, or null.
   void* allocate(Call* call, size_t size, bool scratch);
+  // Takes over pinned host memory, which goes back through hipFree as a stray does.
+  void* adopt(void* pointer) {
+    Lock lock;
+    return *strays_.insert(pointer).first;
+  }
   // Never calls the driver. True if memory now waits for sweep().
   bool free(Call* call, void* pointer);
 

@@ -13,6 +13,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from tests.models import model
+from tests.simulator.build import distribution
 from tests.support import AMD, MIGRAPHX
 
 LOOP_TURNS = 3
@@ -105,6 +106,10 @@ def loop():
             helper.make_node("SequenceConstruct", ["x"], ["sequence"]),
             helper.make_node("ConcatFromSequence", ["sequence"], ["start"], axis=0),
         ]
+    if distribution() == "plugin":  # it takes no loop's body, so it gets a node of its own
+        constants.append(shift_matrix("same", 0))
+        nodes[0].input[0] = "copy"
+        nodes.insert(0, helper.make_node("MatMul", ["x", "same"], ["copy"]))
     return model(nodes, ["rows", WIDTH], constants)
 
 

@@ -39,7 +39,7 @@ def main():
     if reason := launch.unavailable():
         sys.exit(f"Cannot run: {reason}")
     if distribution() == "cpu":
-        sys.exit("Cannot run: this needs onnxruntime-rocm or onnxruntime-migraphx")
+        sys.exit("Cannot run: this needs onnxruntime-rocm, onnxruntime-migraphx or the plugin")
     reports = []
     for seed in new_seeds(arguments.minutes) if arguments.seed is None else [arguments.seed]:
         search = Search(seed, arguments.examples, arguments.hazards, arguments.shrink)

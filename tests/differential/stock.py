@@ -16,6 +16,7 @@ import onnxruntime
 
 from tests.differential.program import Program, outcome
 from tests.differential.watchdog import watchdog
+from tests.simulator.plugin.stock import session_class
 
 
 @contextlib.contextmanager
@@ -44,4 +45,4 @@ def _serve(connection, program):
 
 if __name__ == "__main__":
     onnxruntime.set_default_logger_severity(4)
-    _serve(Connection(int(sys.argv[1])), Program(onnxruntime.InferenceSession, sys.argv[2]))
+    _serve(Connection(int(sys.argv[1])), Program(session_class(), sys.argv[2]))

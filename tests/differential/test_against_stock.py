@@ -1,16 +1,16 @@
 """A short search on fixed seeds. `soak.py` runs long ones."""
 
 import numpy as np
-import onnxruntime
 import pytest
 
 from tests.differential import models
 from tests.differential.machine import HAZARDS
 from tests.differential.program import Answer, Program
 from tests.differential.search import HOST, Search
-from tests.support import amd_builds, host
+from tests.simulator.plugin.stock import session_class
+from tests.support import builds, host
 
-pytestmark = [amd_builds, host(HOST)]
+pytestmark = [builds("rocm", "migraphx", "plugin"), host(HOST)]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_random_programs_behave_as_on_stock(seed, hazards):
 
 def test_stock_computes_the_models(driver, tmp_path):
     """If the simulator skipped a model's work, any two libraries would agree on it."""
-    program, x = Program(onnxruntime.InferenceSession, tmp_path), models.Input(3, 16)
+    program, x = Program(session_class(), tmp_path), models.Input(3, 16)
     for kind, places in models.SHIFTS.items():
         program.create(kind, kind, {})
         driver.bytes_to_device = 0

@@ -49,5 +49,5 @@ def test_options_written_for_a_provider_beat_translated_ones():
 
 
 def test_a_misspelt_provider_is_reported_with_those_there_are():
-    lacking = choose({"ROCmExecutionProvider": {}, CPU: {}}, [ROCM, CPU]).lacking
-    assert f"no ROCmExecutionProvider, only {ROCM}" in lacking
+    lacking = choose({"ROCMExectionProvider": {}, CPU: {}}, [ROCM, CPU]).lacking
+    assert f"no ROCMExectionProvider (did you mean {ROCM}?), only {ROCM}" in lacking

@@ -48,7 +48,7 @@ def candidates(stem: str) -> tuple[str, ...]:
 def provider_needs(stem: str) -> list[str]:
     """Where the installed providers would look for this library, in their order."""
     places = []
-    for provider in map(read_linkage, installation.provider_libraries()):
+    for provider in map(read_linkage, installation.hip_clients()):
         for soname in (name for name in provider.needed if name.startswith(stem)):
             places += [*(f"{folder}/{soname}" for folder in provider.folders), soname]
     return places
@@ -105,7 +105,11 @@ def _candidates(stem: str, generation: int) -> tuple[str, ...]:
 
 def _hip_in_use(copies: tuple[str, ...]) -> str:
     """Among loaded copies, the one that the provider's calls go to, or would go to."""
-    providers = [path for name in installation.PROVIDER_FILES for path in loaded(name)]
+    providers = [
+        path
+        for name in (*installation.PROVIDER_FILES, installation.PLUGIN_FILE)
+        for path in loaded(name)
+    ]
     preferred = [_native.library_bound_by(path, "hipGetDeviceCount") for path in providers]
     preferred.append(_native.library_exporting_globally("hipGetDeviceCount"))
     if len(copies) > 1:

@@ -6,7 +6,7 @@ import types
 from typing import Any
 
 from ortrocm.errors import warn
-from ortrocm.patching import startup
+from ortrocm.patching import plugin_listing, startup
 from ortrocm.providers.choice import MANAGED
 from ortrocm.providers.options import CPU, CUDA
 from ortrocm.session import session_class
@@ -36,6 +36,7 @@ def patch() -> None:
         listed = [*(name for name in built_in if name != CPU), CUDA, CPU]
         replacements[id(native.get_available_providers)] = lambda: list(listed)
         replacements[id(native.get_device)] = lambda: "GPU"
+    replacements.update(plugin_listing.replacements(as_cuda=startup.as_cuda()))
     _rebind(replacements)
     startup.patch_children()
 

@@ -9,6 +9,7 @@ import numpy
 from onnxruntime.capi._pybind_state import OrtDevice, OrtValue, OrtValueVector
 
 from ortrocm.hardware import hip
+from ortrocm.providers.plugin_memory import on_amd
 from ortrocm.session.runs import Shape, shape_of
 
 _HOST = OrtDevice(OrtDevice.cpu(), OrtDevice.default_memory(), 0)
@@ -30,6 +31,8 @@ class BoundValue:
 
     @classmethod
     def of(cls, method: str, *arguments: Any) -> "BoundValue":
+        if isinstance(arguments[0], OrtDevice):
+            arguments = (on_amd(arguments[0]), *arguments[1:])
         if arguments[2:]:
             arguments = (*arguments[:2], copy.copy(arguments[2]), *arguments[3:])
         else:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import onnxruntime
-from onnxruntime.capi import _pybind_state
+from onnxruntime.capi._pybind_state import EPFail
 
 from ortrocm import _native, settings
 from ortrocm.errors import (
@@ -27,8 +27,8 @@ from ortrocm.memory import c_api, out_of_memory
 from ortrocm.memory.account import SessionAccount
 from ortrocm.memory.budget import compute_budget
 from ortrocm.memory.plan import Plan
-from ortrocm.providers import options
-from ortrocm.providers.choice import HOST_PROVIDERS, Choice, choose
+from ortrocm.providers import installed, options
+from ortrocm.providers.choice import HOST_PROVIDERS, Choice
 from ortrocm.providers.options import CPU, Options
 from ortrocm.providers.trial import Trials, loading_problem
 from ortrocm.session import cpu_fallback, enforcement, metadata, registry
@@ -60,8 +60,10 @@ class Request:
 
 def create(request: Request, replaced: Owner | None = None) -> Owner:
     attached = not request.providers and _has_providers(request.options)
-    choice = Choice({}) if attached else _choose(request.providers)
-    wanted = session_settings(request.keywords, choice.amd_options)
+    choice = installed.resolve(request.providers, request.options)
+    wanted = installed.on_attached_gpu(
+        session_settings(request.keywords, choice.amd_options), choice
+    )
     for_cpu = not (attached or choice.lacking or choice.accelerators)
     _check_settings(wanted, request.keywords, for_cpu)
     try:
@@ -118,11 +120,6 @@ def _has_providers(session_options: Any) -> bool:
     return hasattr(session_options, "has_providers") and bool(session_options.has_providers())
 
 
-def _choose(requested: dict[str, Options]) -> Choice:
-    built_in = _pybind_state.get_available_providers()  # patch() can change the public one
-    return choose(requested, built_in, plugins() if requested.keys() - built_in else [])
-
-
 def plugins() -> list[str]:
     return [device.ep_name for device in getattr(onnxruntime, "get_ep_devices", list)()]
 
@@ -147,10 +144,10 @@ def _start_failures(choice: Choice, may_fall_back: bool) -> Iterator[None]:
         yield
     except OrtRocmError:
         raise
-    except RuntimeError as error:
-        if mistake := options.option_error(error, choice.providers):
+    except (RuntimeError, EPFail) as error:
+        if mistake := options.option_error(error, choice.by_dialect):
             raise mistake from error
-        if not may_fall_back:
+        if not may_fall_back or isinstance(error, EPFail):  # as for a failed compile
             raise
         names = ", ".join(choice.accelerators) or "the provider"
         raise GpuUnavailable(

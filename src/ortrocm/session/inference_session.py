@@ -13,7 +13,7 @@ from ortrocm.errors import ProviderError
 from ortrocm.hardware.device import Device
 from ortrocm.memory.out_of_memory import forbid_repeating
 from ortrocm.memory.plan import MemoryUsage, Plan
-from ortrocm.providers.options import CPU, normalised
+from ortrocm.providers.options import CPU, MIGRAPHX_FAILED, normalised
 from ortrocm.session import cpu_fallback, create, io_binding, run_async, runs
 from ortrocm.session.lifecycle import Lifecycle
 from ortrocm.session.loaded_model import LoadedModel, Stock
@@ -272,7 +272,12 @@ class InferenceSession(Stock):  # type: ignore[misc]
         try:
             return lifecycle.call(runs.run_feed, method, output_names, feed, run_options)
         except EPFail as error:
-            if not self.__may_fall_back or owner.plan.provider == CPU:
+            # A failed compile stays an error, although the plugin makes an EPFail of it.
+            if (
+                not self.__may_fall_back
+                or owner.plan.provider == CPU
+                or MIGRAPHX_FAILED in str(error)
+            ):
                 raise
             self.__fall_back(owner, error)
         return lifecycle.call(runs.run_feed, method, output_names, feed, run_options)

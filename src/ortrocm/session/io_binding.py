@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import onnxruntime
-from onnxruntime.capi._pybind_state import SessionIOBinding
+from onnxruntime.capi._pybind_state import OrtValueVector, SessionIOBinding
 
 from ortrocm.errors import OrtRocmError
 from ortrocm.memory.out_of_memory import forbid_repeating
@@ -124,7 +124,11 @@ class Binding:
                 inputs = {n: b for n, b in self._inputs.items() if n not in self._unseen}
                 inputs.update((n, b.downloaded()) for n, b in self._inputs.items() if b.upload[1])
                 self._inputs, self._outputs = inputs, self._outputs_as_they_are()
-                self._answers = self._native.get_outputs()
+                # A copy, since in 1.32 the binding's own list keeps the native session alive.
+                answers = OrtValueVector()
+                for answer in self._native.get_outputs():
+                    answers.push_back(answer)
+                self._answers = answers
             else:
                 self._inputs, self._outputs = {}, {}
             native, self._model, self._native = self._native, None, None
@@ -202,5 +206,8 @@ def take_over_bindings(lifecycle_of: Callable[[Any], Lifecycle | None]) -> None:
         stock_init(self, session)
         if lifecycle := lifecycle_of(session):
             self._iobinding = Binding(lifecycle)
+            # 1.32 keeps the native session here, and with it its memory. Only WebGPU needs that.
+            if not getattr(self, "_is_webgpu_session", True):
+                self._session = None
 
     onnxruntime.IOBinding.__init__ = init
