@@ -1,0 +1,30 @@
+"""Makes sessions later of a model as it is now, though its files or options change meanwhile."""
+
+import contextlib
+import os
+from typing import Any
+
+import onnxruntime
+
+from ortrocm.memory import c_api
+from ortrocm.session.inference_session import InferenceSession
+from ortrocm.session.model_source import ModelSource
+
+
+class SameModel:
+    def __init__(self, model: str | bytes | os.PathLike[str], options: Any) -> None:
+        options = options or onnxruntime.SessionOptions()
+        self._options = options if c_api.obstacle() else c_api.OptionsCopy(options)
+        given = model if isinstance(model, bytes) else os.fspath(model)
+        self._source = ModelSource(given, self._options)
+        self._copies: list[object] = []  # of files that have gone; a session may load them again
+
+    def session(self, **keywords: Any) -> InferenceSession:
+        """Raises ModelChanged if the same weights cannot be had."""
+        model, copy = self._source.again()
+        with contextlib.ExitStack() as on_failure:
+            session = on_failure.enter_context(InferenceSession(model, self._options, **keywords))
+            self._source.check(copied=bool(copy))
+            on_failure.pop_all()
+        self._copies.append(copy)
+        return session
