@@ -81,7 +81,7 @@ uint64_t Bookings::outstanding() const {
       totals.held += claim->held;
       totals.unspent += unspent(claim->booked, claim->held);
     } else if (claim->process != Process{pid_namespace, pid}) {
-      totals.process_booking = claim->booked;
+      totals.process_booking = std::max(totals.process_booking, claim->booked);
     }
   }
   uint64_t sum = 0;

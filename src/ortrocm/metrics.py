@@ -17,7 +17,7 @@ from ortrocm.hardware.topology import Node, read_topology
 from ortrocm.memory import out_of_memory
 from ortrocm.session.registry import cpu_fallbacks, open_sessions
 from ortrocm.sharing.claim import folded
-from ortrocm.sharing.ledger import current_claims
+from ortrocm.sharing.ledger import current_claims, current_models
 
 __all__ = ["Collector"]
 
@@ -35,9 +35,17 @@ _GAUGES = {
     "gpu_claims_held_bytes": "The memory that their sessions hold.",
     "denied_gpus": "GPUs of which the device cgroup lets nothing be read.",
     "ledger_readable": "Whether every claim could be read.",
+    "model_held_bytes": "The GPU memory that a model of any process in the ledger holds.",
+    "model_limit_bytes": "The lower of its own limit and its process's.",
+    "model_loaded": "Whether it is on the GPU now.",
     "session_memory_held_bytes": "The GPU memory that a session of this process holds.",
     "session_memory_peak_bytes": "The most that it has held.",
     "session_memory_limit_bytes": "Its limit or the process's, else the most it could hold now.",
+}
+_MODEL_COUNTERS = {
+    "model_shortages": "Times that it was refused memory, even if a second try succeeded.",
+    "model_unloads": "Times that it was unloaded.",
+    "model_compiles": "Times that MIGraphX compiled it.",
 }
 _COUNTERS = {
     "out_of_memory_errors": ("OutOfMemoryErrors in this process.", out_of_memory.raised),
@@ -51,10 +59,14 @@ class Collector(registry.Collector):
     """Reads sysfs, the ledger and this process's sessions at each scrape. It never starts HIP."""
 
     def collect(self) -> Iterator[Metric]:
-        gauges = {name: GaugeMetricFamily(f"ortrocm_{name}", doc) for name, doc in _GAUGES.items()}
-        for name, labels, value in (*_host_samples(), *_session_samples()):
-            gauges[name].add_sample(gauges[name].name, labels, value)
-        yield from gauges.values()
+        families: dict[str, Metric] = {
+            **{n: GaugeMetricFamily(f"ortrocm_{n}", doc) for n, doc in _GAUGES.items()},
+            **{n: CounterMetricFamily(f"ortrocm_{n}", doc) for n, doc in _MODEL_COUNTERS.items()},
+        }
+        for name, labels, value in (*_host_samples(), *_model_samples(), *_session_samples()):
+            suffix = "_total" if name in _MODEL_COUNTERS else ""
+            families[name].add_sample(families[name].name + suffix, labels, value)
+        yield from families.values()
         for name, (doc, tally) in _COUNTERS.items():
             yield CounterMetricFamily(f"ortrocm_{name}", doc, tally.count)
 
@@ -67,9 +79,9 @@ def _host_samples() -> Iterator[_Sample]:
     for node in topology.nodes:
         yield from _gpu_samples(node)
         gpu = {"gpu": node.key}
-        own = [claim for claim in claims if claim.gpu == node.key]
+        own = folded([claim for claim in claims if claim.gpu == node.key])
         yield "gpu_claims", gpu, len(own)
-        yield "gpu_reserved_bytes", gpu, sum(claim.booked for claim in folded(own))
+        yield "gpu_reserved_bytes", gpu, sum(claim.booked for claim in own)
         yield "gpu_claims_held_bytes", gpu, sum(claim.held for claim in own)
 
 
@@ -90,6 +102,28 @@ def _gpu_samples(node: Node) -> Iterator[_Sample]:
     yield "gpu_readable", {**gpu, "reading": "utilization"}, busy is not None
     if busy is not None:
         yield "gpu_utilization_ratio", gpu, busy
+
+
+def _model_samples() -> Iterator[_Sample]:
+    for model in current_models():
+        row = model.row
+        labels = {
+            "gpu": model.gpu,
+            "pid": str(model.pid),
+            "pid_namespace": str(model.pid_namespace),  # containers use the same pids
+            "program": model.program,
+            "session": str(row.serial),
+            "model": row.name,
+        }
+        values = {
+            "model_held_bytes": model.held,
+            "model_limit_bytes": model.limit,
+            "model_loaded": row.loaded,
+            "model_shortages": row.shortages,
+            "model_unloads": row.unloads,
+            "model_compiles": row.compiles,
+        }
+        yield from ((name, labels, value) for name, value in values.items() if value is not None)
 
 
 def _session_samples() -> Iterator[_Sample]:

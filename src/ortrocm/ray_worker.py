@@ -1,5 +1,6 @@
 """What Ray has assigned to the task or actor that this process runs. It never imports Ray."""
 
+import os
 import sys
 from dataclasses import dataclass
 from fractions import Fraction
@@ -22,4 +23,8 @@ def assignment() -> Assignment | None:
         return None
     # Ray counts in ten-thousandths.
     amount = Fraction(round(context.get_assigned_resources().get("GPU", 1) * 10_000), 10_000)
-    return Assignment(",".join(ids), amount if 0 < amount < 1 else None)
+    mask = ",".join(ids)
+    # Before 2.45, Ray puts these ids in ROCr's variable, and HIP's counts among what that leaves.
+    if os.environ.get("ROCR_VISIBLE_DEVICES") == mask and "HIP_VISIBLE_DEVICES" not in os.environ:
+        mask = ",".join(map(str, range(len(ids))))
+    return Assignment(mask, amount if 0 < amount < 1 else None)

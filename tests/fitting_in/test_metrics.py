@@ -1,7 +1,9 @@
+import re
 import signal
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -97,3 +99,10 @@ def test_without_the_extra_or_with_a_bad_port():
     """
     assert "[metrics] extra" in python(code)
     assert "between 0 and 65535" in cli("metrics", "--port", "70000").stderr
+
+
+def test_the_docs_name_every_series():
+    documented = set(re.findall(r"`(\w+)`", Path("docs/metrics.md").read_text()))
+    for family in Collector().collect():
+        suffix = "_total" if family.type == "counter" else ""
+        assert family.name.removeprefix("ortrocm_") + suffix in documented

@@ -16,7 +16,8 @@ import pytest
 
 from ortrocm.sizes import GIB, MIB
 from tests.models import chain, rows
-from tests.support import builds, card_file, host
+from tests.sharing.recipes import recipe
+from tests.support import builds, card_file, host, run
 
 pytestmark = [pytest.mark.torchserve, builds("migraphx")]
 SERVE = Path("examples/torchserve/serve.py").resolve()
@@ -84,6 +85,11 @@ def test_each_worker_uses_its_gpu_and_the_metrics_need_no_nvidia_smi(predict, dr
 
 
 @host("no_gpu", offline=True)
-def test_the_same_handler_serves_on_the_cpu(predict, driver):
+def test_the_same_handler_serves_on_the_cpu(predict, driver, tmp_path):
     assert predict(INPUTS) == {"y": INPUTS["x"]}
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    printed = run("sh", "-ec", recipe("A request"), cwd=tmp_path, env=env).stdout
+    answer, end = json.JSONDecoder().raw_decode(printed)
+    assert answer == {"y": [list(range(1, 9))]}
+    assert "ts_inference_requests_total" in printed[end:]
     assert driver.starts == 0

@@ -1,8 +1,11 @@
 """A ledger that is shared, damaged or out of reach."""
 
+import ctypes
 import os
 import random
+import shutil
 import stat
+import time
 from pathlib import Path
 
 import pytest
@@ -11,12 +14,14 @@ from hypothesis import strategies as st
 
 import ortrocm
 from ortrocm import _native
-from ortrocm.sharing import claim
-from ortrocm.sharing.ledger import open_ledger
+from ortrocm.sharing import claim, listing
+from ortrocm.sharing.holding import HIP_MEMORY, Holding
+from ortrocm.sharing.ledger import current_claims, current_models, open_ledger
 from ortrocm.sharing.placement import Load
-from ortrocm.sizes import GIB
-from tests.models import chain
+from ortrocm.sizes import GIB, MIB
+from tests.models import chain, mebibytes
 from tests.properties import seeded
+from tests.sharing import release_0_1
 from tests.sharing.workers import Worker, claim_files, hold, ledger
 from tests.support import builds, cli, host
 
@@ -42,7 +47,8 @@ def assert_placement_warns_and_reserving_raises(cause):
 
 def test_the_stored_format():
     expected = claim.Claim("0000:03:00.0", 7, 9, "serve.py", 12 * GIB, 12 * GIB, held=GIB)
-    assert (claim.decode(STORED), claim.encode(expected)) == (expected, STORED)
+    assert claim.decode(STORED) == expected
+    assert release_0_1.decode(claim.encode(expected)) == release_0_1.decode(STORED)
 
 
 @seeded
@@ -149,7 +155,8 @@ def test_a_shared_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("ORTROCM_LEDGER_DIR", f'"{tmp_path}"')
     os.umask(0o077)
     session = reserve()
-    assert [stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()] == [0o644]
+    modes = {path.suffix: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("*.*")}
+    assert modes == {".claim": 0o644, ".models": 0o644}
     session.close()
     hold(tmp_path / "other.claim", STORED)
     with pytest.raises(ortrocm.OutOfMemoryError, match=r"pid 7 \(serve.py\): 12 GiB reserved"):
@@ -173,3 +180,100 @@ def test_the_allocator_reads_the_same_bookings_as_placement(tmp_path, monkeypatc
     for pid in (6, 8):
         load = Load(None, 0, None, claim.folded(claims, (9, pid)), 0)
         assert _native.Bookings(str(tmp_path), "g0", 9, pid).outstanding() == load.promised > 0
+    for holding in holdings:
+        holding.release()
+
+
+@seeded
+@given(st.integers(0, 700), st.integers(0, 30), st.binary(max_size=8))
+def test_a_damaged_listing_raises_nothing(start, length, noise):
+    row = listing.Row(3, loaded=True, counted=True, name="\u00e9" * 200)
+    whole = listing.encode_header(claim.decode(STORED), GIB) + bytes(8) + listing.encode_row(row)
+    (model,) = listing.decode(whole)
+    assert (model.pid, model.limit, model.held, model.row.name) == (7, GIB, 0, "\u00e9" * 131)
+    assert len(listing.decode(whole[:start] + noise + whole[start + length :])) <= 1
+
+
+def test_a_session_that_ends_in_the_midst_of_a_change_leaves_the_sums_right(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORTROCM_LEDGER_DIR", str(tmp_path))
+    with open_ledger() as ledger:
+        first = Holding(ledger, "g", GIB, GIB)
+
+        class Interrupting(int):  # as the collector does, or a signal handler
+            def __rmul__(self, sign):
+                first.release()
+                return sign * int(self)
+
+        second = Holding(ledger, "g", Interrupting(2 * GIB), 0)
+    assert [each.booked for each in current_claims()[0]] == [2 * GIB]
+    second.release()
+    assert not list(tmp_path.iterdir())
+
+
+@builds("rocm")
+@host("radeon")
+def test_release_0_1_and_this_one_count_each_others_claims(driver):
+    driver.skip_arithmetic = 1
+    by_process = {"ORTROCM_PROCESS_LIMIT": "3GiB", "ORTROCM_RESERVE": "1"}
+    worker = Worker(env=by_process, run=100, then=lambda session: session.memory_usage().held)
+    in_worker = worker.outcome()
+    sessions = [reserve(), reserve(), ortrocm.InferenceSession(chain(256))]
+    for session in sessions:
+        session.run(None, {"x": mebibytes(8)["x"].reshape(-1, session.get_inputs()[0].shape[1])})
+    held = [session.memory_usage().held for session in sessions]
+    assert release_0_1.promised(ledger()) == 13 * GIB - in_worker - sum(held[:2])
+    sessions[0].close()
+    assert release_0_1.promised(ledger()) == 8 * GIB - in_worker - held[1]
+
+    worker.kill()
+    sessions.clear()
+    session.close()
+    old_booking = STORED.replace(b"false", b"true")
+    old_session = STORED.replace(b"12884901888", b"0")
+    for number, content in enumerate((old_booking, old_session)):
+        hold(ledger() / f"0000:03:00.0-7-{number}.claim", content)
+    with pytest.raises(
+        ortrocm.OutOfMemoryError, match=r"\(serve.py\): 12 GiB reserved, 1 GiB held"
+    ):
+        reserve()
+    left = 16 * GIB - HIP_MEMORY - 11 * GIB
+    limit = ortrocm.InferenceSession(chain()).plan.limit
+    assert limit == pytest.approx(left - min(left // 10, 512 * MIB), abs=8 * MIB)
+
+
+@builds("rocm")
+@host("radeon")
+def test_a_booking_is_put_back_when_its_files_are_removed():
+    def keep_the_gil(session):  # as a long compile does
+        ctypes.PyDLL(None).sleep(200)
+
+    holder = Worker(memory_limit="12GiB", reserve=True, name="kept", afterwards=keep_the_gil)
+    holder.outcome()
+    before = current_claims(), current_models()
+    assert [model.row.name for model in before[1]] == ["kept"]
+    for remove in (lambda: shutil.rmtree(ledger()), lambda: claim_files()[0].unlink()) * 2:
+        remove()
+        deadline = time.monotonic() + 60
+        while (current_claims(), current_models()) != before:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    with pytest.raises(ortrocm.OutOfMemoryError, match="12 GiB reserved"):
+        reserve()
+    holder.kill()
+
+    own = ortrocm.InferenceSession(chain(), memory_limit="12GiB", reserve=True)
+    shutil.rmtree(ledger())
+    with pytest.raises(ortrocm.OutOfMemoryError, match="12 GiB reserved"):
+        reserve()
+    own.close()
+    assert [path.name for path in ledger().iterdir()] == ["created"]
+
+
+def test_reservations_give_an_emptied_ledger_time_to_fill_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORTROCM_LEDGER_DIR", str(tmp_path))
+    with open_ledger() as ledger:
+        ledger.wait_if_new()
+        assert time.time() - (tmp_path / "created").stat().st_mtime >= 0.24
+        monkeypatch.setattr(time, "sleep", pytest.fail)
+        os.utime(tmp_path / "created", (0, time.time() + 3600))  # the clock has been set back
+        ledger.wait_if_new()

@@ -5,11 +5,13 @@ import os
 import runpy
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import ortrocm
+from ortrocm.sharing.admission import candidates
 from ortrocm.sizes import GIB
 from tests.hardware.sources import smi_libraries
 from tests.models import chain, mebibytes, rows
@@ -107,3 +109,19 @@ def test_the_example(driver, tmp_path, monkeypatch):
         runpy.run_path("examples/ray_batch_inference.py", run_name="__main__")
     np.testing.assert_array_equal(np.load(paths[2]), np.load(paths[1]))
     assert sum(gpu.gemms for gpu in driver.gpus) == 3
+
+
+@host("four_shuffled", env={"ROCR_VISIBLE_DEVICES": "1,0"})
+def test_ray_before_2_45_assigns_by_rocrs_variable(monkeypatch):
+    context = SimpleNamespace(
+        worker=SimpleNamespace(mode=1),
+        get_accelerator_ids=lambda: {"GPU": os.environ["ROCR_VISIBLE_DEVICES"].split(",")},
+        get_assigned_resources=lambda: {"GPU": 1},
+    )
+    ray = SimpleNamespace(
+        WORKER_MODE=1, is_initialized=lambda: True, get_runtime_context=lambda: context
+    )
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    for mask, buses in (("1,0", ["03", "c3"]), ("2", ["83"])):
+        monkeypatch.setenv("ROCR_VISIBLE_DEVICES", mask)
+        assert [gpu.device.pci_address[5:7] for gpu in candidates()] == buses

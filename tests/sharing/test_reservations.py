@@ -1,6 +1,7 @@
 """reserve=True."""
 
 import gc
+import itertools
 import json
 import os
 import random
@@ -8,14 +9,16 @@ import re
 import signal
 import time
 
+import onnxruntime
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidProtobuf
 
 import ortrocm
-from ortrocm.sharing.ledger import current_claims
+from ortrocm.sharing.holding import HIP_MEMORY
+from ortrocm.sharing.ledger import Ledger, current_claims, current_models
 from ortrocm.sizes import GIB, MIB
 from tests.models import chain, mebibytes, rows
-from tests.sharing.workers import Worker, claim_files, started_together
+from tests.sharing.workers import Worker, claim_files, context, ledger, started_together
 from tests.support import (
     CPU,
     IDLE_HIP,
@@ -197,36 +200,115 @@ def test_bad_arguments(arguments, message):
         ortrocm.InferenceSession(chain(), **arguments)
 
 
+@amd_builds
+@host("radeon")
+def test_hips_own_memory_is_booked_too(driver):
+    driver.skip_arithmetic, driver.handle_workspace = 1, 0
+    all_booked = context.Barrier(7)
+
+    def fill(session):
+        all_booked.wait(100)
+        session.run(None, mebibytes(970))
+        return session.memory_usage().peak
+
+    _, outcomes = started_together(8, memory_limit="1950MiB", reserve=True, then=fill)
+    (refusal,) = (each for each in outcomes if isinstance(each, Exception))
+    assert "beside HIP's own 142 MiB" in str(refusal)
+    assert all(peak > 1940 * MIB for peak in outcomes if peak is not refusal)
+    assert driver.gpu.hip_own == 7 * HIP_MEMORY
+    assert [claim.booked for claim in current_claims()[0]] == [1950 * MIB] * 7
+
+
+@builds("rocm")
+@host("radeon")
+def test_memory_that_comes_and_goes_while_the_ledger_is_read_is_not_booked(driver, monkeypatch):
+    driver.skip_arithmetic = 1
+    driver.occupy(compute=8 * GIB)
+    first, read = reserved("6GiB"), Ledger.read
+
+    def read_during_a_run(self):
+        monkeypatch.undo()
+        first.run(None, mebibytes(1024))
+        claims = read(self)
+        first.unload()
+        return claims
+
+    monkeypatch.setattr(Ledger, "read", read_during_a_run)
+    with pytest.raises(ortrocm.OutOfMemoryError):
+        reserved("3GiB")
+
+
+@builds("rocm")
+@host("radeon")
+def test_a_thousand_sessions_take_no_more_descriptors_than_a_few(driver, tmp_path):
+    driver.handle_workspace = 0  # a thousand of rocBLAS's would not fit
+    (path := tmp_path / "model.onnx").write_bytes(chain())
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+
+    def made(count):
+        kinds = itertools.cycle([{}, {"memory_limit": "8MiB", "reserve": True}])
+        return [ortrocm.InferenceSession(path, options, **next(kinds)) for _ in range(count)]
+
+    sessions = made(2)
+    descriptors = open_descriptors()
+    sessions += made(998)
+    assert open_descriptors() == descriptors
+    assert [model.held for model in current_models()] == [s.memory_usage().held for s in sessions]
+    claims = current_claims()[0]
+    assert sorted(claim.booked for claim in claims) == [0, 500 * 8 * MIB]
+    assert sum(claim.held for claim in claims) == driver.gpu.allocated
+
+    (listing,) = ledger().glob("*.models")
+    size = listing.stat().st_size
+    del sessions[:10]
+    sessions += made(10)
+    assert (len(current_models()), listing.stat().st_size) == (1000, size)
+
+
 @builds("rocm")
 @host("two_radeons")
-def test_thirty_two_processes_killed_at_random_never_overbook(driver):
-    driver.skip_arithmetic = 1
+def test_thirty_two_workers_killed_as_they_book_unload_and_reload_never_overbook(driver):
+    driver.skip_arithmetic, driver.handle_workspace = 1, 0
+    for node in (0, 1):
+        driver.occupy(node, compute=12 * GIB)
     chance = random.Random(4)
-    running, granted = [], {}
+    reloads = context.RawValue("q")
+    sizes, granted = {}, {}
 
     def start():
-        size = chance.randint(1, 6)
-        arguments = {"memory_limit": size * GIB, "run": size * 200, "reserve_timeout": 60}
-        running.append(Worker(device="auto", reserve=True, **arguments))
+        size = chance.randint(1, 6) * 100
+
+        def unload_and_reload(session):
+            while True:
+                session.run(None, mebibytes(size // 2 - 4))  # nearly all of its booking
+                reloads.value += 1
+                time.sleep(0.2)
+                session.unload()
+                time.sleep(0.1)
+
+        setting = chance.choice(["ORTROCM_MEMORY_LIMIT", "ORTROCM_PROCESS_LIMIT"])
+        env = {setting: f"{size}MiB", "ORTROCM_RESERVE": "1", "ORTROCM_RESERVE_TIMEOUT": "200"}
+        sizes[Worker(device="auto", env=env, afterwards=unload_and_reload)] = size * MIB
 
     for _ in range(32):
         start()
     grants = most = 0
-    while grants < 40:
-        time.sleep(chance.random() / 20)
-        for worker in running:
-            if plan := worker.outcome(timeout=0):
-                granted[worker], grants = plan, grants + 1
+    while grants < 40 or reloads.value < 80:
+        time.sleep(chance.random() / 10)
+        for worker in sizes:
+            if outcome := worker.outcome(timeout=0):
+                assert isinstance(outcome, ortrocm.Plan), outcome
+                granted[worker], grants = outcome.device.index, grants + 1
         # From what the workers were told, and not from the ledger.
-        for index in (0, 1):
-            booked = sum(plan.limit for plan in granted.values() if plan.device.index == index)
-            most = max(most, booked)
-        victim = chance.choice(list(granted) if granted and chance.random() < 0.3 else running)
+        for gpu in (0, 1):
+            most = max(most, sum(sizes[w] + HIP_MEMORY for w in granted if granted[w] == gpu))
+        victim = chance.choice(list(granted if granted and chance.random() < 0.3 else sizes))
         victim.kill()
-        running.remove(victim)
+        del sizes[victim]
         granted.pop(victim, None)
         start()
-    for worker in running:
+    for worker in sizes:
         worker.kill()
-    assert 12 * GIB <= most <= 16 * GIB - 512 * MIB
-    assert (current_claims(), claim_files()) == (([], []), [])
+    assert 2.5 * GIB <= most <= 4 * GIB - 200 * MIB
+    assert (current_claims(), [path.name for path in ledger().iterdir()]) == (([], []), ["created"])

@@ -34,7 +34,7 @@ def hold(path, content=None):
 class Worker:
     """A process that makes one session, and keeps it until it is killed."""
 
-    def __init__(self, barrier=None, *, env=None, run=0, then=None, **arguments):
+    def __init__(self, barrier=None, *, env=None, run=0, then=None, afterwards=None, **arguments):
         ortrocm.InferenceSession, chain(256)
         self._pipe, theirs = context.Pipe()
 
@@ -48,6 +48,8 @@ class Worker:
                 if run:
                     session.run(None, mebibytes(run))
                 theirs.send(then(session) if then else session.plan)
+                if afterwards:
+                    afterwards(session)
             except Exception as error:
                 theirs.send(error)
             theirs.recv()

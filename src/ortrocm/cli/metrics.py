@@ -1,4 +1,4 @@
-"""Serve Prometheus metrics of this machine's GPUs."""
+"""Serve Prometheus metrics of this machine's GPUs, and of every model on them."""
 
 import argparse
 import sys

@@ -11,7 +11,9 @@ from ortrocm.errors import OrtRocmError, OutOfMemoryError, Tally
 from ortrocm.hardware.memory import MemoryInfo, memory_info
 from ortrocm.memory import process_limit
 from ortrocm.memory.account import SessionAccount
-from ortrocm.sharing.ledger import current_claims
+from ortrocm.sharing import listing
+from ortrocm.sharing.claim import folded, printable, this_process
+from ortrocm.sharing.ledger import current_claims, current_models
 from ortrocm.sizes import MIB, format_size
 
 raised = Tally()
@@ -74,8 +76,10 @@ def explain(shortage: Shortage, account: SessionAccount, remark: str = "") -> Ou
         memory, figures = None, "cannot be read"
     requested, held = shortage.requested, shortage.held
     shared = process_limit.size(account.device.index)
+    name = account.admission.holding and account.admission.holding.row.name
     lines = [
         f"Out of memory on {account.device}. {_CAUSES[shortage.cause] if shortage.cause else ''}",
+        *([f"model: {printable(name)}"] if name else []),
         f"request: {format_size(requested) if requested else 'of a size not reported'}",
         f"limit: {format_size(account.cap) if account.cap else 'none'}",
         *([f"process limit: {format_size(shared)}"] if shared else []),
@@ -104,11 +108,16 @@ def explain(shortage: Shortage, account: SessionAccount, remark: str = "") -> Ou
 
 
 def _other_holders(account: SessionAccount, memory: MemoryInfo | None) -> list[str]:
-    holding = account.admission.holding
-    claims = [c for c in current_claims(holding)[0] if c.gpu == account.admission.gpu.key]
+    holding, gpu = account.admission.holding, account.admission.gpu.key
+    claims = [claim for claim in current_claims()[0] if claim.gpu == gpu]
+    claims = folded(holding.taken_out_of(claims) if holding else claims, this_process())
     claims.sort(key=lambda claim: max(claim.held, claim.booked), reverse=True)
     holders = [claim for claim in claims if claim.held or claim.booked]
-    lines = [f"  {claim}" for claim in holders[:_MOST_NAMED]]
+    itself = this_process(), holding and holding.row.serial
+    named = listing.summaries(
+        m for m in current_models() if m.gpu == gpu and (m.process, m.row.serial) != itself
+    )
+    lines = [f"  {claim}{named.pop(claim.process, '')}" for claim in holders[:_MOST_NAMED]]
     if rest := holders[_MOST_NAMED:]:
         lines.append(f"  {len(rest)} more: {format_size(sum(claim.held for claim in rest))} held")
     unclaimed = memory.used - account.usage().held - sum(c.held for c in claims) if memory else 0

@@ -2,10 +2,12 @@
 
 import itertools
 import weakref
+from dataclasses import replace
 from typing import Protocol
 
 from ortrocm.errors import Tally
 from ortrocm.memory.account import SessionAccount
+from ortrocm.sharing.listing import Row
 
 
 class Entry(Protocol):
@@ -30,23 +32,57 @@ class Entry(Protocol):
     def unload_if_idle(self, reason: str) -> bool: ...
 
 
+class Record:
+    """What `ortrocm devices` and metrics show of a session. Setting a field publishes it."""
+
+    loaded = False
+    shortages = 0  # refusals, those that a second try got over included
+    unloads = 0
+    compiles = 0
+
+    def __init__(self, serial: int, entry: Entry) -> None:
+        account = entry.account
+        self.serial, self.device_index = serial, account.device.index
+        self._holding = account.admission.holding
+        cap, booked = account.cap or 0, account.admission.booked
+        self._row = Row(serial, cap, booked, counted=account.guarded, name=entry.model_name)
+        self._publish()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        changed = name in _PUBLISHED and getattr(self, name) != value
+        super().__setattr__(name, value)
+        if changed:
+            self._publish()
+
+    def _publish(self) -> None:
+        if self._holding:
+            self._holding.show(replace(self._row, **{n: getattr(self, n) for n in _PUBLISHED}))
+
+
+_PUBLISHED = ("loaded", "shortages", "unloads", "compiles")
+
 cpu_fallbacks = Tally()
-shortages = Tally()  # refusals, those that a second try got over included
-unloads = Tally()
 _serial_numbers = itertools.count(1)
-_entries: "weakref.WeakValueDictionary[int, Entry]" = weakref.WeakValueDictionary()
+_entries: "dict[int, weakref.WeakValueDictionary[int, Entry]]" = {}  # by device index, then serial
 
 
-def add(entry: Entry) -> int:
-    _entries[serial := next(_serial_numbers)] = entry
-    return serial
+def add(entry: Entry) -> Record:
+    record = Record(next(_serial_numbers), entry)
+    on_device = _entries.setdefault(record.device_index, weakref.WeakValueDictionary())
+    on_device[record.serial] = entry
+    return record
 
 
-def remove(serial: int) -> None:
-    _entries.pop(serial, None)
+def remove(record: Record) -> None:
+    _entries[record.device_index].pop(record.serial, None)
+
+
+def devices_in_use() -> set[int]:
+    return {index for index, on_device in _entries.copy().items() if on_device}
 
 
 def open_sessions(device_index: int | None = None) -> dict[int, Entry]:
     """By serial number, on one GPU or on all."""
-    entries = ((ref.key, ref()) for ref in _entries.valuerefs())
-    return {n: e for n, e in entries if e and device_index in (e.account.device.index, None)}
+    chosen = (each for i, each in _entries.copy().items() if device_index in (i, None))
+    entries = ((ref.key, ref()) for each in chosen for ref in each.valuerefs())
+    return {serial: entry for serial, entry in entries if entry}

@@ -1,4 +1,4 @@
-"""A session's claim on a GPU, and the file that holds it. docs/multi-gpu.md gives the format."""
+"""A claim on a GPU, and the file that holds it. docs/multi-gpu.md gives the format."""
 
 import json
 import os
@@ -13,7 +13,7 @@ SUFFIX = ".claim"
 LARGEST_FILE = 4096
 _HEADER = b"ortrocm-claim 1\n"
 HELD_OFFSET = len(_HEADER)
-_JSON_OFFSET = HELD_OFFSET + 8
+JSON_OFFSET = HELD_OFFSET + 8
 _FIELDS = {
     "gpu": str,
     "pid": int,
@@ -22,6 +22,7 @@ _FIELDS = {
     "booked": int,
     "expected": int,
     "for_process": bool,
+    "for_hip": int,
 }
 
 
@@ -35,6 +36,7 @@ class Claim:
     expected: int  # what it is likely to take; only placement looks at this
     for_process: bool = False  # the booking is for all of its process's sessions on this GPU
     held: int = 0
+    for_hip: int = 0  # the part of `booked` that HIP is yet to take; release 0.1 has no such field
 
     @property
     def process(self) -> tuple[int, int]:
@@ -45,9 +47,13 @@ class Claim:
 
 
 def describe(pid: int, program: str, reserved: int, held: int) -> str:
-    program = "".join(filter(str.isprintable, program))  # another user may have written it
     booking = f"{format_size(reserved)} reserved" if reserved else "no reservation"
-    return f"pid {pid} ({program}): {booking}, {format_size(held)} held"
+    return f"pid {pid} ({printable(program)}): {booking}, {format_size(held)} held"
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, which a terminal would otherwise obey."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def this_process() -> tuple[int, int]:
@@ -70,7 +76,8 @@ def folded(claims: Sequence[Claim], viewer: tuple[int, int] | None = None) -> li
 
     To the `viewer` process its own booking is room to use, so that one is left out.
     """
-    shares = {c.process: c for c in claims if c.for_process and c.process != viewer}
+    by_size = sorted(claims, key=lambda claim: claim.booked)
+    shares = {c.process: c for c in by_size if c.for_process and c.process != viewer}
     result = [c for c in claims if not c.for_process and c.process not in shares]
     for share in shares.values():
         sessions = [c for c in claims if c.process == share.process and not c.for_process]
@@ -81,8 +88,12 @@ def folded(claims: Sequence[Claim], viewer: tuple[int, int] | None = None) -> li
 
 
 def encode(claim: Claim) -> bytes:
-    fields = json.dumps({name: getattr(claim, name) for name in _FIELDS})
-    return _HEADER + claim.held.to_bytes(8, "little") + fields.encode()
+    """Each number is padded to its greatest width, so that it can be rewritten in place."""
+    fields = ", ".join(
+        f'"{name}": {json.dumps(getattr(claim, name)):>{20 if kind is int else 1}}'
+        for name, kind in _FIELDS.items()
+    )
+    return _HEADER + claim.held.to_bytes(8, "little") + f"{{{fields}}}".encode()
 
 
 def decode(data: bytes) -> Claim:
@@ -95,12 +106,11 @@ def decode(data: bytes) -> Claim:
     if len(data) > LARGEST_FILE:
         raise ValueError(f"is larger than {LARGEST_FILE} bytes")
     try:
-        fields = json.loads(data[_JSON_OFFSET:].decode())
-        values = [fields[name] for name in _FIELDS]
+        fields = {"for_hip": 0, **json.loads(data[JSON_OFFSET:].decode())}
+        values = {name: fields[name] for name in _FIELDS}
     except (ValueError, KeyError, TypeError, RecursionError):
         raise ValueError("is damaged") from None
-    for value, kind in zip(values, _FIELDS.values(), strict=True):
+    for value, kind in zip(values.values(), _FIELDS.values(), strict=True):
         if type(value) is not kind or (isinstance(value, int) and not 0 <= value < 2**64):
             raise ValueError("is damaged")
-    values.append(int.from_bytes(data[HELD_OFFSET:_JSON_OFFSET], "little"))
-    return Claim(*values)
+    return Claim(**values, held=int.from_bytes(data[HELD_OFFSET:JSON_OFFSET], "little"))

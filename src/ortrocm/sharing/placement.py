@@ -24,6 +24,8 @@ class Load:
     total: int | None
     claims: Sequence[Claim]
     need: int  # of the new session
+    for_hip: int = 0  # what a booking must add, since HIP has yet to take it in this process
+    own: int = 0  # what is in use already, and would be inside the new booking
 
     @property
     def promised(self) -> int:
@@ -34,8 +36,19 @@ class Load:
     def bookable(self) -> int:
         """The same whether or not the bookings have been allocated yet."""
         in_use = sum(min(claim.held, claim.booked) for claim in self.claims)
-        capacity = min(self.free + in_use, self.total or 0)
-        return max(capacity - headroom(capacity) - sum(claim.booked for claim in self.claims), 0)
+        capacity = min(self.free + in_use + self.own, self.total or 0)
+        booked = sum(claim.booked for claim in self.claims)
+        return max(capacity - headroom(capacity) - booked - self.for_hip, 0)
+
+    @property
+    def may_soon_fit(self) -> bool:
+        """While a process loads its first model, HIP's memory there can count twice."""
+        return self.need <= self.bookable + sum(claim.for_hip for claim in self.claims)
+
+    @property
+    def can_ever_fit(self) -> bool:
+        total = self.total or 0
+        return total > 0 and self.need <= total - headroom(total) - self.for_hip
 
     @property
     def room(self) -> int:

@@ -1,0 +1,107 @@
+"""The file in which a process lists its models on one GPU. docs/multi-gpu.md gives the format.
+
+It is for reports alone. Release 0.1 passes it over, and no booking depends on it.
+"""
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ortrocm.sharing.claim import Claim, printable
+from ortrocm.sizes import format_size
+
+SUFFIX = ".models"
+LARGEST_FILE = 2**25
+_MAGIC = b"ortrocm-models1\n"
+_HEADER = struct.Struct("<16s3Q32s248s")
+_ROW = struct.Struct("<7Q2?262s")
+HELD_SIZE = 8  # a row opens with the bytes held, which the allocator writes
+_MOST_NAMED = 4
+
+
+@dataclass(frozen=True)
+class Row:
+    """One session. A free row has the serial number 0."""
+
+    serial: int = 0
+    limit: int = 0  # its own; 0 for none
+    reserved: int = 0
+    shortages: int = 0
+    unloads: int = 0
+    compiles: int = 0
+    loaded: bool = False
+    counted: bool = False  # all that it takes is in its bytes held
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Model:
+    """A row as others read it."""
+
+    gpu: str
+    pid_namespace: int
+    pid: int
+    program: str
+    row: Row
+    held: int | None  # None without the guard
+    limit: int | None  # the lower of its own and its process's
+
+    @property
+    def process(self) -> tuple[int, int]:
+        return self.pid_namespace, self.pid
+
+
+def label(name: str, serial: int) -> str:
+    return printable(name) or f"session {serial}"
+
+
+def summaries(models: Iterable[Model]) -> dict[tuple[int, int], str]:
+    """The largest models of each process, for an error's text."""
+    by_process = defaultdict(list)
+    for model in sorted(models, key=lambda model: model.held or 0, reverse=True):
+        if model.held:
+            name = label(model.row.name, model.row.serial)
+            by_process[model.process].append(f"{name} {format_size(model.held)}")
+    for names in by_process.values():
+        if len(names) > _MOST_NAMED:
+            names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED} more"]
+    return {process: f" ({', '.join(names)})" for process, names in by_process.items()}
+
+
+def offset_of(position: int) -> int:
+    return _HEADER.size + position * _ROW.size
+
+
+def encode_header(owner: Claim, process_limit: int) -> bytes:
+    texts = _bytes(owner.gpu), _bytes(owner.program)
+    return _HEADER.pack(_MAGIC, *owner.process, process_limit, *texts)
+
+
+def encode_row(row: Row) -> bytes:
+    """All that follows the bytes held."""
+    *numbers, name = vars(row).values()
+    return _ROW.pack(0, *numbers, _bytes(name))[HELD_SIZE:]
+
+
+def decode(data: bytes) -> list[Model]:
+    """Nothing, for a file of another format. A row that is being appended is left out."""
+    if not data.startswith(_MAGIC) or len(data) < _HEADER.size:
+        return []
+    _, namespace, pid, process_limit, gpu, program = _HEADER.unpack_from(data)
+    owner, models = (_text(gpu), namespace, pid, _text(program)), []
+    for offset in range(_HEADER.size, len(data) - _ROW.size + 1, _ROW.size):
+        held, *fields = _ROW.unpack_from(data, offset)
+        fields[-1] = _text(fields[-1])
+        if (row := Row(*fields)).serial:
+            limit = min(filter(None, (row.limit, process_limit)), default=None)
+            models.append(Model(*owner, row, held if row.counted else None, limit))
+    return models
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="replace")
+
+
+def _text(field: bytes) -> str:
+    return field.rstrip(b"\0").decode(errors="ignore")  # a long name may be cut within a character
