@@ -204,6 +204,8 @@ def test_bad_arguments(arguments, message):
 @host("radeon")
 def test_hips_own_memory_is_booked_too(driver):
     driver.skip_arithmetic, driver.handle_workspace = 1, 0
+    alone = Worker(memory_limit=16 * GIB - 512 * MIB - HIP_MEMORY + MIB, reserve=True)
+    assert "more than an empty GPU gives" in str(alone.outcome())
     all_booked = context.Barrier(7)
 
     def fill(session):
