@@ -59,6 +59,7 @@ class Model:
         bindings = [session.io_binding() for session in self.sessions]
         for binding in bindings:
             binding.bind_cpu_input("x", mebibytes(size)["x"])
+        return [session.loaded for session in self.sessions]
 
 
 @builds("rocm")
@@ -83,9 +84,9 @@ def test_an_actor_gets_rays_gpu_and_its_share_as_a_limit(_, driver):
 
         ray.get(quarter.run.remote(1000))
         assert [gpu.gemms for gpu in driver.gpus[:4]] == [0, 1, 0, 0]
-        for call in (quarter.run.remote(2000), quarter.hold_in_each.remote(2000)):
-            with pytest.raises(ortrocm.OutOfMemoryError, match="process limit: 3 GiB"):
-                ray.get(call)
+        with pytest.raises(ortrocm.OutOfMemoryError, match="process limit: 3 GiB"):
+            ray.get(quarter.run.remote(2000))
+        assert ray.get(quarter.hold_in_each.remote(2000)) == [False, True]  # they share the limit
         assert driver.gpus[1].allocated_peak <= 3 * GIB
 
         task = ray.remote(num_cpus=0, num_gpus=0.5)(

@@ -140,7 +140,10 @@ def test_gunicorn_reloads_without_losing_a_request_and_one_exporter_shows_all(fo
             held = samples(exporter.stderr.readline().split()[-1], "ortrocm_model_held_bytes")
         series = sorted((int(sample.labels["pid"]), sample.labels["model"]) for sample in held)
         assert series == [(pid, name) for pid in sorted(workers()) for name in "abc"]
-        assert sum(sample.value for sample in held) == driver.gpu.allocated
+        # By process, since an old worker may still be on its way out. See Process in state.h.
+        allocated = {p[0]: p[1] - p[9] - p[17] for p in driver.processes}
+        for pid in workers():
+            assert sum(s.value for s in held if s.labels["pid"] == str(pid)) == allocated[pid]
         shown = run("sh", "-c", recipe("Who holds what")).stdout
         assert (shown.count("6.4 GiB  loaded"), shown.count("6.4 GiB reserved")) == (6, 2)
 

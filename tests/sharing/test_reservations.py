@@ -302,9 +302,12 @@ def test_thirty_two_workers_killed_as_they_book_unload_and_reload_never_overbook
             if outcome := worker.outcome(timeout=0):
                 assert isinstance(outcome, ortrocm.Plan), outcome
                 granted[worker], grants = outcome.device.index, grants + 1
-        # From what the workers were told, and not from the ledger.
+        # From what the workers were told and what the driver saw, and not from the ledger. HIP
+        # takes less for itself when the GPU is nearly full. See Process in state.h.
         for gpu in (0, 1):
-            most = max(most, sum(sizes[w] + HIP_MEMORY for w in granted if granted[w] == gpu))
+            hip = {process[0]: process[9 + gpu] for process in driver.processes}
+            there = [worker for worker in granted if granted[worker] == gpu]
+            most = max(most, sum(sizes[w] + hip[w.process.pid] for w in there))
         victim = chance.choice(list(granted if granted and chance.random() < 0.3 else sizes))
         victim.kill()
         del sizes[victim]
