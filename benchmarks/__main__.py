@@ -14,6 +14,7 @@ RUNS = {
     "probe": list(itertools.product(("radeon", "four_shuffled"), RELEASES)),
     "overhead": [("radeon", "system")],
     "memory": [("radeon", "system")],
+    "many_sessions": [("radeon", "system")],
     "placement": [("eight_instincts", "system")],
     "scaling": [("eight_instincts", "system")],
 }

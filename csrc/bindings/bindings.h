@@ -11,6 +11,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_query(py::module_& module);
 void bind_memory(py::module_& module);
+void bind_ledger(py::module_& module);
 void bind_hooks(py::module_& module);
 void bind_leases(py::module_& module);
 void bind_background(py::module_& module);

@@ -75,6 +75,11 @@ void bind_gpu(py::module_& module) {
              process.limit = limit.value_or(kUnlimited);
              gpu.supply.give_back(lock, less(process.booked, process.limit));
            })
+      .def("set_reservation",
+           [](Gpu& gpu, uint64_t bytes) {
+             Lock lock;
+             gpu.supply.reservation = bytes;
+           })
       .def("trim", &Gpu::trim, py::arg("account"), py::arg("closing") = false)
       .def("room", &Gpu::room, WithoutGil());
 }
@@ -90,12 +95,6 @@ void bind_account(py::module_& module) {
       .def("leave_room",
            [](Account& account, uint64_t largest_headroom, double share, const Bookings& bookings) {
              account.courtesy = {largest_headroom, share, [=] { return bookings.outstanding(); }};
-           })
-      .def("publish",
-           [](Account& account, int file, int64_t offset) {
-             Lock lock;
-             account.claim_file = file;
-             account.claim_offset = offset;
            })
       .def_property_readonly("held", locked<Account>([](auto& a) { return a.reserved; }))
       .def_property_readonly("peak", locked<Account>([](auto& a) { return a.peak; }));

@@ -52,9 +52,8 @@ struct Account {
   uint64_t reserved = 0, peak = 0;
   uint64_t idle = 0;  // the part of `reserved` that is in idle blocks
 
-  // Where other processes read `reserved`: a descriptor of the claim, and the offset in it.
-  int claim_file = -1;
-  int64_t claim_offset = 0;
+  // Shows other processes each change of `reserved`. It is called under the lock.
+  std::function<void(uint64_t before, uint64_t now)> publish;
 
   // For the pool.
   Layouts layouts;

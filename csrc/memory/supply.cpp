@@ -57,8 +57,8 @@ uint64_t Supply::free_for(Lock& lock, const Account& account) {
   if (!free || !courtesy) return free.value_or(kUnlimited / 2);
   // The share is of what this process found, or the headroom would shrink as the process grew.
   auto found = static_cast<double>(*free + process.booked - requested_);
-  return less(*free,
-              std::min<uint64_t>(courtesy->largest_headroom, found * courtesy->headroom_share));
+  auto headroom = std::min<uint64_t>(courtesy->largest_headroom, found * courtesy->headroom_share);
+  return std::max(less(*free, headroom), less(reservation, process.booked - requested_));
 }
 
 // False if idle blocks cannot make up the bytes. They are then left in place.

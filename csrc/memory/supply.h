@@ -24,7 +24,8 @@ class Supply {
  public:
   Supply(Driver& driver, const Calls& calls) : driver_(driver), calls_(calls) {}
 
-  Budget process;  // for all sessions together
+  Budget process;            // for all sessions together
+  uint64_t reservation = 0;  // what other processes leave alone for all of them
 
   // Books `size` bytes, and has `allocate` get them from the driver. The caller then adds them to
   // what the account has reserved, or refunds them.

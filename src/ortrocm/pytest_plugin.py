@@ -140,7 +140,7 @@ def rocm_gpu(pytestconfig: pytest.Config) -> Iterator[_Share]:
     if not limit.explicit:
         neighbours = len(range(position, workers, len(gpus)))
         limit = Limit("the worker's share", share=_SHARED_OUT / neighbours)
-    request = admission.Request([gpus[position]], limit, for_process=True)
+    request = admission.Request([gpus[position]], limit, for_process=True, with_hip=False)
     admitted = admission.reserve(request, _PATIENCE)
     try:
         with pytest.MonkeyPatch.context() as changes:

@@ -96,10 +96,7 @@ def process_limit() -> Limit:
 
 
 def parse_process_limit(value: object, setting: str) -> Limit:
-    limit = parse_limit("none" if value is None else value, setting)
-    if not limit.explicit and not limit.unlimited:
-        raise ValueError(f'{setting} cannot be "auto". Write it like "6GiB", "50%" or "none".')
-    return limit
+    return parse_limit("none" if value is None else value, setting)
 
 
 def guard_enabled() -> bool:

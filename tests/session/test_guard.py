@@ -250,8 +250,6 @@ def test_the_process_limit_is_per_gpu_and_applies_to_open_sessions(driver):
         sessions[0].run(None, mebibytes(100))
     ortrocm.set_process_limit("none")
     sessions[0].run(None, mebibytes(100))
-    with pytest.raises(ValueError, match="auto"):
-        ortrocm.set_process_limit("auto")
 
 
 @amd_builds

@@ -12,7 +12,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import ortrocm
-from ortrocm.session import idle, model_source, registry
+from ortrocm.session import idle, model_source
 from tests.differential.models import save_with_external_weights, shifting
 from tests.faults.support import (
     assert_shifted,
@@ -121,9 +121,9 @@ def test_an_idle_model_unloads_and_a_running_one_does_not(driver):
     runner = threading.Thread(target=run, args=(session, x))
     runner.start()
     wait_until(lambda: session._lifecycle.owner.busy and session.loaded)
-    unloads = registry.unloads.count
+    unloads = session._lifecycle.owner.record.unloads
     time.sleep(0.5)
-    assert registry.unloads.count == unloads or not session._lifecycle.owner.busy
+    assert session._lifecycle.owner.record.unloads == unloads or not session._lifecycle.owner.busy
     runner.join()
     assert driver.gpu.gemms == gemms + 1
     eventually(lambda: driver.gpu.allocated == before)

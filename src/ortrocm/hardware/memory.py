@@ -68,7 +68,7 @@ def memory_info(device: int | str | Device = 0, *, source: str | None = None) ->
 
 def quiet_memory_info(gpu: Gpu) -> MemoryInfo:
     """From sysfs, unless only HIP knows the GPU, in which case HIP has started already."""
-    return memory_info(gpu.device.index, source="sysfs" if gpu.node else None)
+    return _from_sysfs(gpu, ()) if gpu.node else memory_info(gpu.device.index)
 
 
 def raw_readings(gpu: Gpu) -> dict[str, Reading]:

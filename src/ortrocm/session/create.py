@@ -23,7 +23,7 @@ from ortrocm.hardware import hip, libraries
 from ortrocm.hardware.device import Device, parse_device
 from ortrocm.hardware.discovery import survey
 from ortrocm.hardware.memory import MemoryInfo, memory_info
-from ortrocm.memory import c_api, out_of_memory
+from ortrocm.memory import c_api, out_of_memory, process_limit
 from ortrocm.memory.account import SessionAccount
 from ortrocm.memory.budget import compute_budget
 from ortrocm.memory.plan import Plan
@@ -130,9 +130,13 @@ def _check_settings(wanted: Settings, keywords: Keywords, for_cpu: bool) -> None
         parse_device(wanted.device, wanted.device_setting)
     if for_cpu and keywords.require_gpu is not None and wanted.require_gpu:
         raise ProviderError("require_gpu=True contradicts `providers`, which asks for the CPU.")
-    if wanted.reserve and not wanted.limit.explicit and not for_cpu:
+    books = wanted.reserve and not for_cpu
+    if books and not wanted.limit.explicit and process_limit.current().unlimited:
         setting = "ORTROCM_RESERVE" if keywords.reserve is None else "reserve"
-        raise ValueError(f'{setting} books the memory_limit, so give one, like "6GiB" or "25%".')
+        raise ValueError(
+            f'{setting} books the memory_limit, so give one, like "6GiB" or "25%". To book once '
+            "for all of this process's models, set ORTROCM_PROCESS_LIMIT."
+        )
     if wanted.reserve_timeout and not wanted.reserve:
         log.warning("reserve_timeout has no effect without reserve=True")
 
@@ -179,7 +183,7 @@ def _create_on_amd(
     if not c_api.obstacle():
         session_options = c_api.OptionsCopy(session_options)  # the caller may go on changing theirs
     source = ModelSource(request.model, session_options)
-    admitted = _admit(wanted, source.size, replaced)
+    admitted = _admit(wanted, request.keywords, source.size, replaced)
     try:
         device = admitted.gpu.device
         log.debug(
@@ -203,7 +207,7 @@ def _create_on_amd(
             wanted.limit, memory, promised=admitted.promised, booked=admitted.booked
         )
         log.debug("On %s, %s", device, budget.steps[-1])
-        enforced, steps = means.report(budget, memory)
+        enforced, steps = means.report(budget, memory, device.index)
 
         providers = dict(choice.providers)
         arena_limit = None if means.guarded or means.pooled else budget.cap
@@ -256,24 +260,21 @@ def _start_hip(choice: Choice, wanted: Settings) -> None:
         ) from None
 
 
-def _admit(wanted: Settings, model_size: int, replaced: Owner | None) -> Admission:
+def _admit(
+    wanted: Settings, keywords: Keywords, model_size: int, replaced: Owner | None
+) -> Admission:
     if wanted.auto_device:
         gpus = admission.candidates()
     elif wanted.device is None:
         gpus = admission.candidates()[:1]
     else:
         gpus = [survey().find(wanted.device, wanted.device_setting)]
-    sessions = registry.open_sessions().values() if len(gpus) > 1 else ()
-    home = {session.account.device.index for session in sessions}
+    home = registry.devices_in_use()
     # The old claim stays until the new model is there, so a booking never lapses.
     old_claim = replaced.account.admission if isinstance(replaced, GpuOwner) else None
     request = admission.Request(gpus, wanted.limit, model_size, home, replaces=old_claim)
     try:
-        admitted = (
-            admission.reserve(request, wanted.reserve_timeout)
-            if wanted.reserve
-            else admission.admit(request)
-        )
+        admitted = process_limit.admit(request, wanted, keywords)
     except OutOfMemoryError as refusal:
         error = out_of_memory.create(str(refusal))
         vars(error).update(vars(refusal))

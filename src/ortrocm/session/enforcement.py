@@ -38,7 +38,9 @@ class Means:
     def pooled(self) -> bool:
         return not self.no_pool
 
-    def report(self, budget: Budget, memory: MemoryInfo | None) -> tuple[bool, list[str]]:
+    def report(
+        self, budget: Budget, memory: MemoryInfo | None, index: int
+    ) -> tuple[bool, list[str]]:
         """Whether the limit is enforced, and the plan's lines. It warns of one that is not."""
         steps = [
             f"allocator: onnxruntime, because {self.no_pool}"
@@ -46,7 +48,7 @@ class Means:
             else "allocator: ortrocm"
         ]
         log.debug("%s", steps[0])
-        steps += self._process_limit_steps(memory)
+        steps += self._process_limit_steps(memory, index)
         if budget.limit is None:
             return False, steps
         # The arena's own option takes a fixed figure, and cannot follow what is free.
@@ -60,13 +62,14 @@ class Means:
             warn(f"The limit of {format_size(budget.cap)} is not enforced: {gap}.")
         return not gap, [*steps, f"not enforced: {gap}" if gap else f"enforced: {scope}"]
 
-    def _process_limit_steps(self, memory: MemoryInfo | None) -> list[str]:
-        limit = process_limit.current()
-        if not limit.explicit:
+    def _process_limit_steps(self, memory: MemoryInfo | None, index: int) -> list[str]:
+        limit = process_limit.current(index)
+        if limit.unlimited:
             return []
         size = limit.bytes_of(memory.total if memory else None)
         if size and self.guarded:
-            return [f"process limit: {format_size(size)} for all sessions on this GPU"]
+            reserved = ", reserved" * process_limit.is_reserved(index)
+            return [f"process limit: {format_size(size)} for all sessions on this GPU{reserved}"]
         reason = self.no_guard or "the GPU's size cannot be read"
         warn(f"The process limit is not enforced: {reason}.")
         return [f"process limit: not enforced: {reason}"]

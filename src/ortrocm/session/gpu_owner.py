@@ -50,7 +50,7 @@ class GpuOwner(Owner):
         self._released = False
         self._unloading = Unloading(recipe)
         self._timers = idle.timers(self, unload_after)
-        self._serial = registry.add(self)
+        self.record = registry.add(self)
         try:
             self._model = self._load()
             self.attributes = self._model.attributes()
@@ -148,7 +148,8 @@ class GpuOwner(Owner):
 
     @property
     def _label(self) -> str:
-        return f"session {self._serial} ({self.model_name or 'from bytes'}) on {self.plan.device}"
+        name = self.model_name or "from bytes"
+        return f"session {self.record.serial} ({name}) on {self.plan.device}"
 
     def _current(self) -> LoadedModel:
         with self._lock:
@@ -158,7 +159,7 @@ class GpuOwner(Owner):
 
     def _unload(self, model: LoadedModel, reason: str) -> None:
         log.debug("Unloading %s: %s", self._label, reason)
-        registry.unloads.add(self._label)
+        self.record.unloads += 1
         self._retire(model)
 
     def _try_again(
@@ -196,11 +197,13 @@ class GpuOwner(Owner):
             log.debug("Loading %s%s", self._label, " again" if self._recipe.loads else "")
             try:
                 with provider_variables.as_they_were(self._variables):
-                    return self._recipe.load(alone=alone)
+                    model = self._recipe.load(alone=alone)
+                self.record.loaded = True
+                return model
             except Exception as error:
                 if not (shortage := out_of_memory.recognise(error, self.account)):
                     raise
-            registry.shortages.add(self._label)
+            self.record.shortages += 1
             if shortage.is_hopeless(self.account):
                 break
             if not relief.helps(shortage, patient=alone):
@@ -221,7 +224,7 @@ class GpuOwner(Owner):
 
         size = format_size(shortage.requested) if shortage.requested else "memory"
         log.debug("%s was refused %s", self._label, size)
-        registry.shortages.add(self._label)
+        self.record.shortages += 1
         # A refusal in a bind leaves the model sound. Without the guard there is no telling.
         if (model.memory and model.memory.refusal) or not self.account.guarded:
             self._recipe.has_run_short = True
@@ -239,6 +242,8 @@ class GpuOwner(Owner):
         raise out_of_memory.explain(shortage, self.account, remark) from shortage.error
 
     def _retire(self, model: LoadedModel) -> None:
+        if not model.retired:
+            self.record.loaded = False
         self._retired.add(model)
         if self._model is model:
             self._model = None
@@ -252,7 +257,7 @@ class GpuOwner(Owner):
         return wait_until(lambda: all(model.freed for model in others), patience)
 
     def _release(self) -> None:
-        registry.remove(self._serial)
+        registry.remove(self.record)
         super()._release()
         self.account.close()
         self._released = True
