@@ -1,5 +1,6 @@
 import os
 import pickle
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +23,10 @@ def test_import_is_light(tmp_path):
     """
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", "ORTROCM_MEMORY_LIMIT": "junk"}
     assert python(code, cwd=tmp_path, env=environment) == "set() [] 1 []\n"
+
+
+def test_the_command_starts_where_the_extension_is_not_needed():
+    assert 'ortrocm = "ortrocm.__main__:main"' in Path("pyproject.toml").read_text()
 
 
 @host("radeon")

@@ -16,11 +16,22 @@ from ortrocm.errors import (
     ProviderError,
 )
 from ortrocm.hardware.device import Device
-from ortrocm.hardware.discovery import devices
-from ortrocm.hardware.memory import MemoryInfo, memory_info
-from ortrocm.memory.plan import MemoryUsage, Plan
-from ortrocm.patching import patch
-from ortrocm.session.room import set_process_limit
+
+# A library that is too old for the extension must not stop the doctor, which names that library.
+_import_failure: ImportError | None = None
+try:
+    importlib.import_module("ortrocm._native")
+except ImportError as _error:
+    _import_failure = ImportError(
+        f"ortrocm's extension cannot be imported: {_error}. `ortrocm doctor` says how to fix it."
+    )
+    _import_failure.__cause__ = _error
+else:
+    from ortrocm.hardware.discovery import devices
+    from ortrocm.hardware.memory import MemoryInfo, memory_info
+    from ortrocm.memory.plan import MemoryUsage, Plan
+    from ortrocm.patching import patch
+    from ortrocm.session.room import set_process_limit
 
 if TYPE_CHECKING:
     from ortrocm.pool import SessionPool
@@ -46,24 +57,16 @@ __all__ = [
 ]
 
 # Pickles then name these by their public path, which stays when a module moves.
-for _public in (
-    Device,
-    MemoryInfo,
-    MemoryUsage,
-    Plan,
-    CpuFallbackWarning,
-    OrtRocmError,
-    NoDeviceError,
-    OutOfMemoryError,
-    ProbeError,
-    ProviderError,
-):
-    _public.__module__ = __name__
+for _public in map(globals().get, __all__):
+    if isinstance(_public, type):
+        _public.__module__ = __name__
 old_pickles.register()
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if _import_failure and name in __all__:
+            raise _import_failure
         if name == "SessionPool":
             return importlib.import_module("ortrocm.pool").SessionPool
         # The class derives from ONNX Runtime's, so it cannot exist until that is imported.

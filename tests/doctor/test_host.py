@@ -1,20 +1,17 @@
 """The doctor on hosts whose ONNX Runtime is sound."""
 
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
-from onnx import TensorProto, helper
 
 from ortrocm.doctor import access, child, trial
 from ortrocm.doctor.masks import check as check_masks
 from ortrocm.hardware.topology import KFD, read_topology
 from ortrocm.sizes import GIB
-from tests.doctor.consult import doctor, only
-from tests.models import minilm, model
+from tests.doctor.consult import commands, cures, doctor, library, only
 from tests.simulator.build import stand_ins
-from tests.support import AMD, CPU, ROCM, amd_builds, builds, card_file, cli, host, on
+from tests.support import AMD, amd_builds, builds, card_file, cli, host, on
 
 NVIDIA = "GPU-8932f937-d72c-4106-c12f-20bd9faed9f6"
 
@@ -82,11 +79,21 @@ def test_a_cgroup_that_hides_every_node():
 
 
 @builds("migraphx")
-@host("no_gpu")
-def test_no_driver():
+@host("no_gpu", hip=False)
+def test_with_no_gpu_nothing_is_to_be_installed():
     cause, fix = only(doctor(), "access")
     assert "amdgpu is not loaded" in cause
-    assert "modprobe amdgpu" in fix
+    assert commands(fix) == ["sudo modprobe amdgpu"]
+
+    card = Path("/sys/bus/pci/devices/0000:03:00.0")
+    card.mkdir(parents=True)
+    (card / "class").write_text("0x030000\n")
+    (card / "vendor").write_text("0x10de\n")
+    (finding,) = access.check(read_topology())
+    assert ("no AMD GPU" in finding.cause, commands(finding.fix)) == (True, [])
+    (card / "vendor").write_text("0x1002\n")
+    (card / "driver").symlink_to("../../drivers/vfio-pci")
+    assert "bound to vfio-pci" in access.check(read_topology())[0].cause
 
 
 @builds("migraphx")
@@ -117,8 +124,7 @@ def test_no_driver():
 def test_it_names_the_variable_that_hid_each_gpu_and_its_fix_works(masks, severity, said):
     cause, fix = only(doctor(**masks), "visibility", severity)
     assert all(text in cause for text in said), cause
-    after = subprocess.check_output(["sh", "-c", f"{fix}\nenv -0"], env=masks, text=True)
-    assert doctor(**dict(pair.split("=", 1) for pair in after.split("\0")[:-1]))["findings"] == []
+    assert cures(fix, **masks)
 
 
 @host("four_shuffled")
@@ -132,29 +138,6 @@ def test_a_fix_for_a_mask_shows_no_gpu_that_it_did_not_name(monkeypatch):
             changes.setenv(name, mask)
             (finding,) = check_masks(read_topology())
         assert (cause in finding.cause, finding.fix) == (True, f"export {name}={fixed}")
-
-
-@builds("rocm")
-@host("strix_halo")
-def test_a_gpu_that_the_wheel_has_no_kernels_for():
-    cause, fix = only(doctor(), "kernels")
-    assert "no kernels for gfx1151" in cause
-    assert "targets: gfx908, gfx90a, gfx942, gfx1030, gfx1100, gfx1101, gfx1200, gfx1201" in cause
-    assert "onnxruntime-migraphx" in fix
-    assert "HSA_OVERRIDE" not in fix
-    assert doctor(HSA_OVERRIDE_GFX_VERSION="11.0.0")["findings"] == []
-
-
-@amd_builds
-@host("radeon")
-def test_an_override_of_another_generation():
-    for variable in ("HSA_OVERRIDE_GFX_VERSION", "HSA_OVERRIDE_GFX_VERSION_1"):
-        cause, fix = only(doctor(**{variable: "11.0.0"}), "kernels")
-        assert "another generation" in cause
-        assert f"real target: gfx1030\n  override: {variable}='11.0.0', which is gfx1100" in cause
-        assert ("the wheel's targets" in cause) == (AMD == ROCM)
-        assert fix == f"unset {variable}"
-    assert "not three numbers" in only(doctor(HSA_OVERRIDE_GFX_VERSION="gfx1030"), "kernels")[0]
 
 
 @amd_builds
@@ -173,7 +156,7 @@ def test_memory_sources_that_fail_or_disagree(driver):
     cause, fix = only(doctor(), "memory", "warning")
     assert "driver is older than this ROCm. ortrocm covers it: it reads rocm_smi" in cause
     assert "hipErrorInvalidValue" in cause
-    assert "amdgpu-install" in fix
+    assert fix.startswith("# On the host")
 
     card_file("mem_info_vram_used").chmod(0)
     assert "No source can read" in doctor()["findings"][-1]["cause"]
@@ -189,42 +172,20 @@ def test_what_only_a_real_session_shows(driver):
     assert "HIP does not start" in only(doctor(), "session")[0]
 
 
-@amd_builds
+@builds("migraphx")
 @host("radeon")
-def test_nodes_per_provider(tmp_path):
-    path = tmp_path / "model.onnx"
-    path.write_bytes(model([helper.make_node("Det", ["x"], ["y"])], None))
-    report = doctor("--model", str(path))
-    assert report["nodes"] == {CPU: 1}
-    assert "1 of the model's 1 nodes run on the CPU" in only(report, "model")[0]
-    path.write_text("not a model")
-    assert "Loading" in only(doctor("--model", str(path)), "model")[0]
-    assert "no model file" in cli("doctor", "--model", "missing.onnx").stderr
+def test_it_finds_the_one_variable_that_breaks_a_session(tmp_path):
+    (tmp_path / "tool.c").write_text("int migraphx_program_compile() { __builtin_trap(); }")
+    crash = library(tmp_path / "libtool.so", tmp_path / "tool.c")
+    variables = {"MIOPEN_FIND_MODE": "2", "LD_PRELOAD": str(crash)}
+    cause, fix = only(doctor(**variables), "session")
+    assert f"The cause is LD_PRELOAD='{crash}'." in cause
+    assert commands(fix) == ["unset LD_PRELOAD"]
+    assert cures(fix, **variables)
 
 
-@builds("rocm")
-@host("radeon")
-def test_a_model_that_is_mostly_or_hardly_on_the_cpu(tmp_path):
-    steps = [("Relu", "x", "a"), *(("Det", a, b) for a, b in zip("abcd", "bcdy", strict=True))]
-    path = tmp_path / "model.onnx"
-    path.write_bytes(model([helper.make_node(op, [a], [b]) for op, a, b in steps], None))
-    assert "run on the CPU: Det (4)" in only(doctor("--model", str(path)), "model", "warning")[0]
-    quantised = [
-        helper.make_node("Relu", ["x"], ["a"]),
-        helper.make_node("Cast", ["a"], ["b"], to=TensorProto.UINT8),
-        helper.make_node("MatMulInteger", ["b", "b"], ["c"]),
-        helper.make_node("Cast", ["c"], ["y"], to=TensorProto.FLOAT),
-    ]
-    path.write_bytes(model(quantised, [8, 8]))
-    assert "MatMulInteger" in only(doctor("--model", str(path)), "model", "warning")[0]
-    nodes, verdict = cli("doctor", "--model", minilm()).stdout.splitlines()
-    assert f" on {CPU}, " in nodes
-    assert nodes.endswith(f" on {ROCM}")
-    assert verdict.startswith("OK")
-
-
-def test_a_log_without_placements_does_not_pass(monkeypatch):
-    monkeypatch.setattr(child, "call", lambda *_, **__: child.Result("another release's words"))
-    nodes, (finding,) = trial.try_model("model.onnx")
-    assert (nodes, finding.severity) == (None, "error")
-    assert "logged no nodes" in finding.cause
+def test_a_failure_that_does_not_come_back_is_blamed_on_nothing(monkeypatch):
+    monkeypatch.setattr(trial, "run", lambda changes: child.Result("", {"error": None}))
+    finding = trial.explain(child.Result("", {"onnxruntime": "1.22", "error": "Fail: once"}))
+    assert "It passed when it was tried again." in finding.cause
+    assert "export" not in finding.fix

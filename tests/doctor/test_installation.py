@@ -1,10 +1,9 @@
-"""The doctor on broken installations."""
+"""The doctor on broken installations. pip really carries out its fixes, with small wheels."""
 
 import importlib.metadata
+import importlib.util
 import os
 import shutil
-import subprocess
-import sys
 import sysconfig
 import venv
 import zipfile
@@ -13,16 +12,29 @@ from pathlib import Path
 import pytest
 
 import ortrocm
-from ortrocm.doctor import diagnose, linkage, trial, wheels
-from tests.doctor.consult import doctor, only
-from tests.simulator.build import stand_ins
+from ortrocm.doctor import diagnose, trial
+from tests.doctor.consult import commands, doctor, follow, only, rocm
 from tests.support import builds, host, run
 
 PROVIDER = "onnxruntime/capi/libonnxruntime_providers_rocm.so"
+REAL_PACKAGES = sysconfig.get_path("purelib")
+# What ONNX Runtime 1.17.3 does under NumPy 2.4: it prints the reason, and raises with no text.
+BUILT_FOR_NUMPY_1 = """
+import importlib.metadata, sys
+
+class Finder:
+    def find_spec(self, name, *_):
+        if name == "onnxruntime.capi" and importlib.metadata.version("numpy") >= "2":
+            print("A module that was compiled using NumPy 1.x cannot be run in", file=sys.stderr)
+            print("AttributeError: _ARRAY_API not found", file=sys.stderr)
+            raise ImportError
+
+sys.meta_path.insert(0, Finder())
+"""
 
 
 class Environment:
-    """A virtual environment with ortrocm alone, in which the real pip installs small wheels."""
+    """A virtual environment with ortrocm and pip alone, and a folder that serves as its index."""
 
     def __init__(self, folder):
         venv.create(folder, symlinks=True)
@@ -30,140 +42,90 @@ class Environment:
         self.site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
         for module in (ortrocm, ortrocm._native):  # an editable install keeps them apart
             shutil.copytree(Path(module.__file__).parent, self.site / "ortrocm", dirs_exist_ok=True)
-        installed = Path(sysconfig.get_path("purelib"))
-        for path in (installed / "elftools", *installed.glob("ortrocm-*.dist-info")):
+        packages = (Path(importlib.util.find_spec(n).origin).parent for n in ("elftools", "pip"))
+        for path in (*packages, *Path(REAL_PACKAGES).glob("ortrocm-*.dist-info")):
             (self.site / path.name).symlink_to(path)
+        self.variables = {
+            "PIP_NO_INDEX": "1",
+            "PIP_FIND_LINKS": str(folder),
+            "ROCM_PATH": rocm(folder / "rocm", "7.2.4"),
+        }
 
-    def pip(self, *arguments):
-        result = run(sys.executable, "-m", "pip", "--python", self.python, *arguments)
-        assert result.returncode == 0, result.stderr
-
-    def install(self, name, *files):
-        info = f"{name}-1.0.dist-info"
-        wheel = self.folder / f"{name}-1.0-py3-none-any.whl"
+    def publish(self, name, version, files):
+        info = f"{name}-{version}.dist-info"
         contents = {
-            **dict.fromkeys(["onnxruntime/__init__.py", *files], ""),
-            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n",
+            **files,
+            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
             f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         }
-        with zipfile.ZipFile(wheel, "w") as archive:
+        with zipfile.ZipFile(self.folder / f"{name}-{version}-py3-none-any.whl", "w") as archive:
             for path, text in contents.items():
                 archive.writestr(path, text)
             archive.writestr(f"{info}/RECORD", "".join(f"{path},,\n" for path in contents))
-        self.pip("install", "--no-index", wheel)
+
+    def pip(self, arguments):
+        follow(f"{self.python} -m pip {arguments}", **self.variables)
 
     def doctor(self):
-        result = run(self.python, "-m", "ortrocm", "doctor", cwd=self.folder)
-        assert (result.returncode, result.stderr) == (1, "")
-        assert result.stdout.count("error: ") == 1
+        command = (self.python, "-m", "ortrocm", "doctor")
+        result = run(*command, cwd=self.folder, env={**os.environ, **self.variables})
+        assert result.stderr == ""
+        assert result.stdout.count("error: ") == result.returncode
         return result.stdout
 
+    def is_cured_by(self, report):
+        follow(report.partition("Fix:\n")[2].partition("\n\n")[0], **self.variables)
+        return self.doctor().startswith("OK: ")
 
+
+@builds("rocm")
 @host("radeon")
 def test_distributions_that_overwrite_one_another(tmp_path):
     environment = Environment(tmp_path)
     assert "ONNX Runtime is not installed" in environment.doctor()
 
-    environment.install("onnxruntime_rocm", PROVIDER)
-    environment.install("onnxruntime")
+    environment.publish("onnxruntime_rocm", "1.0", {"onnxruntime/__init__.py": "", PROVIDER: ""})
+    environment.publish("onnxruntime", "1.0", {"onnxruntime/__init__.py": ""})
+    environment.pip("install onnxruntime-rocm onnxruntime")
     report = environment.doctor()
     assert "onnxruntime 1.0 and onnxruntime-rocm 1.0 each own" in report
     assert "uninstall -y onnxruntime onnxruntime-rocm\n" in report
-    assert "pip install onnxruntime-rocm numpy\n" in report
 
-    environment.pip("uninstall", "-y", "onnxruntime")
+    (tmp_path / "onnxruntime.py").touch()
+    assert "hides onnxruntime 1.0" in environment.doctor()
+    (tmp_path / "onnxruntime.py").unlink()
+
+    environment.pip("uninstall -y onnxruntime")
     report = environment.doctor()
     assert "onnxruntime-rocm 1.0 owns" in report
     assert "1 of its 2 files are gone" in report
+    environment.publish("onnxruntime_rocm", "2.0", {"real.pth": REAL_PACKAGES})
+    assert environment.is_cured_by(report)
 
-    (tmp_path / "onnxruntime.py").touch()
-    assert "hides onnxruntime-rocm 1.0" in environment.doctor()
+
+@builds("rocm")
+@host("radeon")
+def test_an_onnx_runtime_that_was_built_for_numpy_1(tmp_path):
+    environment = Environment(tmp_path)
+    (environment.site / "old_build.py").write_text(BUILT_FOR_NUMPY_1)
+    (environment.site / "real.pth").write_text(f"{REAL_PACKAGES}\nimport old_build\n")
+    for version in ("1.26.4", "2.4.0"):
+        environment.publish("numpy", version, {})
+    environment.pip("install --ignore-installed numpy==2.4.0")
+    report = environment.doctor()
+    assert "it wrote: AttributeError: _ARRAY_API not found" in report
+    assert "uninstall" not in report
+    assert "pip install 'numpy<2'" in report
+    assert environment.is_cured_by(report)
 
 
 @builds("cpu")
 @host("radeon")
-def test_the_cpu_wheel():
-    cause, fix = only(doctor(), "installation")
-    assert (
-        cause
-        == f"onnxruntime {importlib.metadata.version('onnxruntime')} has no provider for AMD GPUs."
-    )
-    assert "uninstall -y onnxruntime\n" in fix
-
-
-def rocm(folder, release, *names):
-    (folder / ".info").mkdir()
-    (folder / ".info/version").write_text(f"{release}-83\n")
-    (folder / "lib").mkdir()
-    for name in names:
-        (folder / "lib" / name).touch()
-    return str(folder)
-
-
-@builds("rocm")
-@host("radeon", hip=False)
-def test_the_real_wheel_on_an_older_rocm(tmp_path):
-    root = rocm(tmp_path, "6.4.1", "libhipblas.so.2", "libamdhip64.so.6")
-    cause, fix = only(doctor(ROCM_PATH=root), "libraries")
-    assert f"wants libhipblas.so.3: found {root}/lib/libhipblas.so.2\n" in cause
-    assert "wants libMIOpen.so.1: found none" in cause
-    assert f"{root}/lib/libamdhip64.so.6" in cause
-    assert "ROCm 6.4.1 needs AMD's onnxruntime-rocm 1.21" in fix
-    assert "rocm-rel-6.4.1/ onnxruntime-rocm" in fix
-    assert "ln " not in fix
-
-
-@builds("rocm")
-@host("radeon", hip=False)
-def test_the_right_rocm_with_parts_missing(tmp_path):
-    _, fix = only(doctor(ROCM_PATH=rocm(tmp_path, "7.2.4", "libhipblas.so.3")), "libraries")
-    assert [line.split()[0] for line in fix.splitlines()] == ["export", "#", "sudo"]
-
-
-@builds("migraphx")
-@host("radeon", hip=False)
-def test_libraries_that_are_off_the_search_path(tmp_path):
-    (tmp_path / "lib").symlink_to(stand_ins())
-    cause, fix = only(doctor(ROCM_PATH=str(tmp_path)), "libraries")
-    assert cause.count("where the loader does not look") == 2
-    assert run("sh", "-c", f"{fix}\n{sys.executable} -m ortrocm doctor").returncode == 0
-
-
-def test_an_older_wheel_on_a_newer_rocm_and_what_its_libraries_lack(tmp_path, monkeypatch):
-    def library(path, *needed):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        flags = ["-shared", "-xc", "/dev/null", "-xnone", f"-Wl,--no-as-needed,-soname,{path.name}"]
-        subprocess.run(["cc", *flags, "-o", path, *needed], check=True)
-        return path
-
-    root = rocm(tmp_path, "7.1.0", "libhipblas.so.3")
-    gone = [library(tmp_path / "gone" / name) for name in ("libhipblas.so.2", "librocsolver.so.0")]
-    provider = library(
-        tmp_path / PROVIDER, gone[0], library(tmp_path / "lib/libMIOpen.so.1", gone[1])
-    )
-    monkeypatch.setattr(ortrocm.installation, "provider_libraries", lambda: [provider])
-    monkeypatch.setenv("ROCM_PATH", root)
-    monkeypatch.setenv("LD_LIBRARY_PATH", f"{root}/lib")
-    (finding,) = linkage.check()
-    assert finding.cause.splitlines()[1:] == [
-        f"  wants libhipblas.so.2: found {root}/lib/libhipblas.so.3",
-        "  wants librocsolver.so.0 (for libMIOpen.so.1): found none",
-    ]
-    assert "rocm-rel-7.1/ onnxruntime-migraphx" in finding.fix
-
-
-@pytest.mark.parametrize(
-    ("release", "advice"),
-    [
-        ("6.2.0", "ROCm 6.2 needs AMD's onnxruntime-rocm 1.18"),
-        ("7.0.2", "ROCm 7.0.2 needs AMD's onnxruntime-rocm 1.22"),
-        ("7.2.4", "on PyPI fits this ROCm 7.2"),
-        ("5.7.1", "built for ROCm 7.2, and ROCm 5.7 is here"),
-    ],
-)
-def test_the_wheel_that_fits(release, advice, tmp_path, monkeypatch):
-    monkeypatch.setenv("ROCM_PATH", rocm(tmp_path, release))
-    assert advice in wheels.replacement()
+def test_the_cpu_wheel(tmp_path):
+    cause, fix = only(doctor(ROCM_PATH=rocm(tmp_path, "7.2.4")), "installation")
+    version = importlib.metadata.version("onnxruntime")
+    assert cause == f"onnxruntime {version} has no provider for AMD GPUs."
+    assert [line.split()[-1] for line in commands(fix)] == ["onnxruntime", "onnxruntime-migraphx"]
 
 
 @builds("migraphx")
@@ -174,16 +136,19 @@ def test_an_onnx_runtime_that_raises_crashes_or_hangs(tmp_path, monkeypatch):
     (tmp_path / PROVIDER).touch()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    monkeypatch.setattr(trial, "SESSION_SECONDS", 3)
-    for code, said in (
-        ("raise AttributeError('_ARRAY_API not found')", "_ARRAY_API not found"),
-        ("print('no numpy', flush=True); raise ImportError", "\n  no numpy"),
-        ("import os; os.write(2, b'last words'); os.abort()", "signal 6 (Aborted):\n  last words"),
-        ("import time; time.sleep(100)", "gave no answer in 3 s"),
+    stack = f"{tmp_path / PROVIDER}: cannot enable executable stack as shared object requires"
+    for code, said, fix in (
+        ("print('last words'); raise ImportError", "it wrote: last words", "-X faulthandler"),
+        ("import os; os.write(2, b'bye'); os.abort()", "(Aborted).\n  it wrote: bye", "import"),
+        (f"raise ImportError({stack!r})", "glibc refuses", f"execstack {tmp_path / PROVIDER}"),
+        ("import time; time.sleep(100)", "gave no answer in 3 s", "import"),
     ):
         (package / "__init__.py").write_text(code)
-        diagnosis = diagnose()
-        assert not diagnosis.ok
-        assert said in diagnosis.findings[0].cause
+        monkeypatch.setattr(trial, "SESSION_SECONDS", 3 if "sleep" in code else 120)
+        (finding,) = diagnose().findings
+        assert said in finding.cause
+        assert fix in finding.fix
+        assert ("does not know why" in finding.cause) == ("executable" not in code)
+        assert "pip" not in finding.fix
     with pytest.raises(ChildProcessError):
         os.waitpid(-1, os.WNOHANG)

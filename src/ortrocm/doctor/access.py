@@ -1,13 +1,14 @@
 """Checks that this process can open the driver's device files."""
 
 import errno
+import glob
 import grp
 import os
 import pwd
 import stat
 
 from ortrocm.doctor.finding import ERROR, Finding, lines
-from ortrocm.hardware import hip
+from ortrocm.hardware import hip, sysfs
 from ortrocm.hardware.discovery import PASSED_OVER, open_error
 from ortrocm.hardware.topology import KFD, Topology
 
@@ -19,9 +20,13 @@ _CONTAINER = lines(
 _NOBODY = 65534  # how a user namespace shows a group that it does not map
 
 
+def lists_no_gpu(topology: Topology) -> bool:
+    return not (topology.nodes or topology.denied or os.path.exists(hip.DXG))
+
+
 def check(topology: Topology) -> list[Finding]:
     if not topology.nodes and not topology.denied:
-        return [] if os.path.exists(hip.DXG) else [_no_driver()]
+        return [_no_driver()] if lists_no_gpu(topology) else []
     paths = [_KFD_NODE, *(node.render_node for node in topology.nodes)]
     errors = {path: error for path in paths if (error := open_error(path))}
     if any(node.render_node not in errors for node in topology.nodes):
@@ -38,6 +43,17 @@ def check(topology: Topology) -> list[Finding]:
 
 
 def _no_driver() -> Finding:
+    on_bus = glob.glob("/sys/bus/pci/devices/*")
+    cards = list(filter(_is_amd_gpu, on_bus))
+    if on_bus and not cards:
+        fix = "# Installing ROCm does not help. A virtual machine must be given the PCI device."
+        return Finding("access", ERROR, "This machine has no AMD GPU on its PCI bus.", fix)
+    links = filter(os.path.islink, (f"{card}/driver" for card in cards))
+    drivers = sorted({os.path.basename(os.readlink(link)) for link in links})
+    if drivers and "amdgpu" not in drivers:
+        cause = f"The AMD GPU is bound to {', '.join(drivers)}, and ROCm needs amdgpu."
+        fix = lines("# See what binds it:", "grep -rE 'vfio|radeon' /etc/modprobe.d /proc/cmdline")
+        return Finding("access", ERROR, cause, fix)
     if os.path.exists(KFD):
         cause = "The amdgpu driver is loaded, but lists no GPU that ROCm can use."
         return Finding("access", ERROR, cause, "sudo dmesg | grep -i -e amdgpu -e kfd")
@@ -45,6 +61,12 @@ def _no_driver() -> Finding:
     cause = f"{_KFD_NODE} is {state} and the kernel lists no AMD GPU: amdgpu is not loaded."
     fix = lines("# On the host, if it has an AMD GPU:", "sudo modprobe amdgpu")
     return Finding("access", ERROR, cause, fix)
+
+
+def _is_amd_gpu(device: str) -> bool:
+    """The PCI classes are display controllers and, for an MI300, processing accelerators."""
+    vendor, kind = (sysfs.optional_text(f"{device}/{name}") for name in ("vendor", "class"))
+    return vendor == "0x1002" and kind.startswith(("0x03", "0x12"))
 
 
 def _explain(path: str, error: OSError) -> tuple[str, str]:

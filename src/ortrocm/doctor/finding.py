@@ -1,6 +1,8 @@
-"""What a check reports."""
+"""What the doctor reports."""
 
 from dataclasses import dataclass
+
+from ortrocm.hardware.device import Device
 
 ERROR = "error"  # a session would not run on the GPU
 WARNING = "warning"
@@ -12,6 +14,24 @@ class Finding:
     severity: str
     cause: str
     fix: str  # commands, one to a line; a line that starts with # explains
+
+
+@dataclass(frozen=True)
+class Session:
+    onnxruntime: str
+    provider: str
+    device: Device | None  # None if it is not AMD's
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    session: Session | None  # None if it did not reach a GPU
+    nodes: dict[str, int] | None  # of the user's model, per provider
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.severity != ERROR for finding in self.findings)
 
 
 def lines(*parts: str) -> str:

@@ -4,6 +4,7 @@ import os
 import re
 
 from ortrocm import _native
+from ortrocm.doctor import shell
 from ortrocm.doctor.finding import ERROR, WARNING, Finding, lines
 from ortrocm.hardware.discovery import PASSED_OVER, open_error, under_masks
 from ortrocm.hardware.topology import Node, Topology
@@ -33,23 +34,22 @@ def check(topology: Topology) -> list[Finding]:
         valid = [e for e in _entries(masks.rocr) if under_masks(nodes, Masks(rocr=e))[0]]
         rows += _useless("ROCR_VISIBLE_DEVICES", masks.rocr, valid)
         rocr = ",".join(valid) or None
-        fixes.append(
-            f"export ROCR_VISIBLE_DEVICES={rocr}" if rocr else "unset ROCR_VISIBLE_DEVICES"
-        )
+        fixes.append(shell.exports({"ROCR_VISIBLE_DEVICES": rocr}))
         rocr_left, _ = under_masks(nodes, Masks(rocr))
     if len(under_masks(rocr_left, masks._replace(rocr=None))[0]) < max(len(_entries(mask)), 1):
         valid = [e for e in _entries(mask) if under_masks(rocr_left, Masks(hip=e))[0]]
         rows += _useless(name, mask, valid)
         if not valid or mask == masks.rocr:  # the same list twice means all that ROCr leaves
             valid = [str(index) for index in range(len(rocr_left))]
-        fixes.append(f"export HIP_VISIBLE_DEVICES={','.join(valid)}")
+        fixes.append(shell.exports({"HIP_VISIBLE_DEVICES": ",".join(valid)}))
     return [Finding("visibility", WARNING if visible else ERROR, lines(head, *rows), lines(*fixes))]
 
 
 def _useless(name: str, mask: str | None, valid: list[str]) -> list[str]:
     wrong = [entry for entry in _entries(mask) if entry not in valid]
     if wrong:
-        return [f"In {name}, {', '.join(wrong)} selects no GPU, and the list ends there."]
+        entries = shell.printable(", ".join(wrong))
+        return [f"In {name}, {entries} selects no GPU, and the list ends there."]
     return [f"In {name}, a space, quote, repeat or empty entry ends the list."] if mask else []
 
 
@@ -58,7 +58,7 @@ def _ignored_variable(nodes: list[Node], masks: Masks) -> list[Finding]:
     if not value or len(nodes) < 2 or masks != Masks():
         return []
     cause = f"GPU_DEVICE_ORDINAL={value!r} hides nothing: only OpenCL reads it."
-    return [Finding("visibility", WARNING, cause, f"export HIP_VISIBLE_DEVICES={value}")]
+    return [Finding("visibility", WARNING, cause, shell.exports({"HIP_VISIBLE_DEVICES": value}))]
 
 
 def _entries(mask: str | None) -> list[str]:

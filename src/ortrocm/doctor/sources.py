@@ -1,10 +1,11 @@
 """Compares what each source says of a GPU's memory."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from ortrocm import settings
-from ortrocm.doctor import child
+from ortrocm.doctor import child, packages, shell
 from ortrocm.doctor.finding import WARNING, Finding, lines
 from ortrocm.hardware import hip, libraries
 from ortrocm.hardware.discovery import survey
@@ -13,21 +14,34 @@ from ortrocm.sizes import format_size
 
 SECONDS = 60
 _TOLERANCE = 0.1  # of the total; a desktop and the driver's reserves stay below it
-_DRIVER_FIX = lines(
-    "# On the host: install the driver of this ROCm release, let it replace the kernel's, reboot.",
-    "sudo amdgpu-install --usecase=dkms && sudo update-initramfs -u",
-)
 
 
 def check() -> list[Finding]:
     result = child.call(__name__, "compare", timeout=SECONDS)
-    if result.value is not None:
-        return [Finding("memory", WARNING, cause, fix) for cause, fix in result.value]
-    return [Finding("memory", WARNING, f"Reading the GPUs' memory {result.problem}", _DRIVER_FIX)]
+    if not result.failed:
+        return [Finding("memory", WARNING, *problem) for problem in result.facts["problems"]]
+    fix = lines("# See what the driver says:", shell.as_root("dmesg | grep -i amdgpu"))
+    return [Finding("memory", WARNING, f"Reading the GPUs' memory {result.problem}", fix)]
 
 
-def compare() -> list[Any]:
+def _driver_fix() -> str:
+    """AMD publishes its driver for some distributions. On the others it comes with the kernel."""
+    rebuild = {"debian": "update-initramfs -u", "ubuntu": "update-initramfs -u"}
+    rebuild |= {"rhel": "dracut -f", "suse": "dracut -f"}
+    if not (command := rebuild.get(packages.distribution())):
+        return "# On the host: update the kernel, which has the amdgpu driver, and reboot."
+    return lines(
+        "# On the host: install this ROCm release's driver in place of the kernel's, and reboot.",
+        f"sudo amdgpu-install --usecase=dkms && sudo {command}",
+    )
+
+
+def compare() -> Iterator[dict[str, Any]]:
     """Runs in the child."""
+    yield {"problems": _problems()}
+
+
+def _problems() -> list[tuple[str, str]]:
     libraries.load_providers_hip()
     problems: dict[tuple[str, str], list[str]] = {}
     for gpu in survey().gpus:
@@ -44,7 +58,7 @@ def _problem(readings: dict[str, Reading]) -> tuple[str, str] | None:
     figures = {source: r for source, r in readings.items() if not isinstance(r, str)}
     if not figures:
         cause = "No source can read the memory, so only a memory_limit in bytes applies."
-        return cause, _DRIVER_FIX
+        return cause, _driver_fix()
     for variable in ("GPU_MAX_HEAP_SIZE", "HIP_HIDDEN_FREE_MEM"):
         if variable in os.environ and ("hip" not in figures or _disagree(figures)):
             cause = f"{variable} changes what hipMemGetInfo says."
@@ -53,7 +67,7 @@ def _problem(readings: dict[str, Reading]) -> tuple[str, str] | None:
         cause = (
             "hipMemGetInfo fails, likely because the host's amdgpu driver is older than this ROCm."
         )
-        return f"{cause} {_covered(figures)}", _DRIVER_FIX
+        return f"{cause} {_covered(figures)}", _driver_fix()
     if not _disagree(figures):
         return None
     if figures["hip"][0] > min(free for free, _ in figures.values()):
@@ -61,7 +75,7 @@ def _problem(readings: dict[str, Reading]) -> tuple[str, str] | None:
         fix = lines("# See which programs use the GPU:", "sudo fuser -v /dev/dri/*")
         return f"{cause} {_covered(figures)}", fix
     cause = "The sources disagree, likely because the driver and ROCm are different releases."
-    return f"{cause} {_covered(figures)}", _DRIVER_FIX
+    return f"{cause} {_covered(figures)}", _driver_fix()
 
 
 def _disagree(figures: dict[str, tuple[int, int]]) -> bool:

@@ -1,109 +1,148 @@
-"""Tries real sessions, and reads where ONNX Runtime puts a model's nodes."""
+"""Tries small sessions, and explains a failure from what the process left behind."""
 
-import collections
+import os
 import re
-import shlex
-from dataclasses import dataclass
+import sys
+from collections.abc import Iterator
 
-from ortrocm.doctor import child, wheels
-from ortrocm.doctor.finding import ERROR, WARNING, Finding, lines
+from ortrocm.doctor import child, experiments, linkage, packages, shell, symptoms, wheels
+from ortrocm.doctor.experiments import Remedy
+from ortrocm.doctor.finding import ERROR, Finding, Session, lines
+from ortrocm.hardware import libraries
 from ortrocm.hardware.device import Device
-from ortrocm.providers.options import CPU
+from ortrocm.hardware.discovery import survey
+from ortrocm.hardware.topology import read_topology
+from ortrocm.sharing.placement import preferred
 
 SESSION_SECONDS = 120
-MODEL_SECONDS = 900  # MIGraphX compiles for minutes
+TRIALS = "ortrocm.session.doctor_trials"
 
-_RUNTIME = "ortrocm.session.doctor_trials"
-# ONNX Runtime's verbose log is the one account of placement that every release gives.
-_PLACED = re.compile(r"placed on \[(\w+)\]\. Number of nodes: (\d+)")
-_NODE = re.compile(r"VerifyEachNodeIsAssignedToAnEp\]\s+(\w+) \(")
-_HEAVY = re.compile(r"MatMul|Gemm|Conv(?!ert)|QLinear|Attention|LSTM|GRU|RNN|Einsum")
+_OURS = "The fault is in ortrocm's own {}. Please report it, with this output."
 
 
-@dataclass(frozen=True)
-class Session:
-    onnxruntime: str
-    provider: str
-    device: Device | None  # None if it is not AMD's
+def run(changes: shell.Changes | None = None) -> child.Result:
+    return child.call(TRIALS, "run_small_models", timeout=SESSION_SECONDS, changes=changes)
 
 
-@dataclass(frozen=True)
-class Failure:
-    finding: Finding
-    abnormal: bool  # a crash or a hang, which no other finding accounts for
+def device_of(result: child.Result) -> Device | None:
+    return Device(**fields) if (fields := result.facts.get("device")) else None
 
 
-def try_session() -> Session | Failure:
-    result = child.call(_RUNTIME, "run_small_models", timeout=SESSION_SECONDS)
-    if result.value:
-        version, provider, device = result.value
-        return Session(version, provider, device and Device(**device))
-    cause = f"A trial session {result.problem}"
-    if setting := re.match(r"(?:Value|NoDevice)Error: (ORTROCM_\w+)", result.error or ""):
-        fix = f"unset {setting[1]}"
-    elif (result.error or "").startswith("OutOfMemoryError"):
-        fix = lines("# See what holds the memory:", "ortrocm devices")
-    else:
-        fix = lines(
-            wheels.replacement(),
-            "# If it still fails, see what HIP and the driver say:",
-            "AMD_LOG_LEVEL=3 ortrocm bench",
-            "sudo dmesg | grep -i amdgpu",
+def session_of(result: child.Result) -> Session | None:
+    if result.failed:
+        return None
+    return Session(result.facts["onnxruntime"], result.facts["provider"], device_of(result))
+
+
+def imported(result: child.Result) -> bool:
+    return "onnxruntime" in result.facts
+
+
+def explain(result: child.Result) -> Finding:
+    """A change that is seen to work goes before a known symptom, and that before a suspicion."""
+    subject = "A trial session" if imported(result) else "Importing ONNX Runtime"
+    check = "session" if imported(result) else "installation"
+    seen = f"{subject} {result.problem}"
+    if setting := re.match(r"(?:Value|NoDevice)Error: (ORTROCM_\w+)", result.error):
+        return Finding(check, ERROR, seen, f"unset {setting[1]}")
+
+    blamed = _blamed(result)
+    known = symptoms.recognise(result.evidence)
+    # A GPU that hangs or faults can take the desktop with it, so that is not done twice.
+    if not result.hung and (not known or known[0].check in ("libraries", "kernels")):
+        passes = _passes if imported(result) else _imports
+        if remedy := experiments.first_that_works(_remedies(result, blamed, passes), passes):
+            if passes({}):  # so the change proved nothing
+                cause = lines(seen, "It passed when it was tried again.", unknown(result))
+                return Finding(check, ERROR, cause, _next_steps(result))
+            cause = lines(seen, remedy.cause)
+            return Finding("libraries" if blamed else check, ERROR, cause, remedy.fix)
+    if known:
+        symptom, fix = known
+        return Finding(symptom.check, ERROR, lines(seen, symptom.cause), fix)
+    taken = lines(*(shell.printable(f"The loader takes {path}.") for path in blamed))
+    if mismatch := wheels.mismatch():
+        return Finding(check, ERROR, lines(seen, taken, mismatch), wheels.replacement())
+    if blamed:
+        return Finding("libraries", ERROR, lines(seen, taken), _renew(blamed))
+    return Finding(check, ERROR, lines(seen, unknown(result)), _next_steps(result))
+
+
+def unknown(result: child.Result) -> str:
+    copies = [path for path in result.libraries if packages.amd_name(os.path.basename(path))]
+    rows = [f"  {shell.printable(path)}" for path in copies]
+    return lines("The doctor does not know why." + " It had loaded:" * bool(rows), *rows)
+
+
+def _passes(changes: shell.Changes) -> bool:
+    return not run(changes).failed
+
+
+def _imports(changes: shell.Changes) -> bool:
+    return imported(run(changes))
+
+
+def _taken(result: child.Result) -> list[str]:
+    """A provider that fails to load leaves none of its libraries mapped, so they are worked out."""
+    mapped = {os.path.basename(path).partition(".so")[0] for path in result.libraries}
+    found = linkage.needs(wheels.providers()).found if imported(result) else {}
+    unmapped = (str(path) for name, path in found.items() if name.partition(".so")[0] not in mapped)
+    return [*unmapped, *result.libraries]
+
+
+def _blamed(result: child.Result) -> list[str]:
+    """The libraries that the loader rejects, or that lack a function with their own prefix."""
+    rejected = experiments.blamed_copies(result.evidence)
+    match = re.search(r"undefined symbol: (?:_ZNK?\d+)?([a-z]+)", result.evidence)
+    if rejected or not match:
+        return rejected
+    stem = {"hip": "amdhip64", "rsmi": "rocm_smi64", "hsa": "hsa-runtime64"}.get(match[1], match[1])
+    return [p for p in _taken(result) if re.match(rf"lib{stem}[._]", os.path.basename(p).lower())]
+
+
+def _remedies(
+    result: child.Result, blamed: list[str], passes: experiments.Passes
+) -> Iterator[Remedy]:
+    searched = [f for p in wheels.providers() for f in libraries.read_linkage(p).folders]
+    if blamed:
+        yield from experiments.with_other_copies(blamed, searched)
+    yield from experiments.without_variables(passes)
+    if blamed:
+        return
+    yield from experiments.with_other_copies(_taken(result), searched)
+    if imported(result):
+        yield from _other_gpus(device_of(result))
+        yield from _without_ortrocms_parts()
+
+
+def _other_gpus(failing: Device | None) -> Iterator[Remedy]:
+    # On WSL2 a survey would start HIP in this process.
+    devices = [gpu.device for gpu in preferred(survey().gpus)] if read_topology().nodes else []
+    for device in devices:
+        if device != (failing or devices[0]):
+            yield Remedy(f"It passes on {device}.", {"ORTROCM_DEVICE": str(device.index)})
+
+
+def _without_ortrocms_parts() -> Iterator[Remedy]:
+    yield Remedy(_OURS.format("allocator"), {"ORTROCM_ALLOCATOR": "onnxruntime"})
+    yield Remedy(_OURS.format("guard"), {"ORTROCM_GUARD": "0"})
+
+
+def _renew(copies: list[str]) -> str:
+    wanted = wheels.built_for()
+    release = f"ROCm {wanted[0]}.{wanted[1]}" if wanted else "the release that the provider needs"
+    names = ", ".join(shell.printable(os.path.basename(path)) for path in copies)
+    return f"# No other copy here works. Install {names} again, from {release}."
+
+
+def _next_steps(result: child.Result) -> str:
+    if not imported(result):
+        return lines(
+            "# See the whole of the failure:",
+            f"{shell.quote(sys.executable)} -X faulthandler -c 'import onnxruntime'",
         )
-    return Failure(Finding("session", ERROR, cause, fix), abnormal=bool(result.death))
-
-
-def try_model(model: str) -> tuple[dict[str, int] | None, list[Finding]]:
-    """The model's nodes per provider, and what is wrong with that."""
-    result = child.call(_RUNTIME, "log_placement", model, timeout=MODEL_SECONDS)
-    again = f"ortrocm doctor --model {shlex.quote(model)}"
-    if result.error or result.death:
-        fix = lines(_loading_advice(result.error or ""), again)
-        return None, [Finding("model", ERROR, f"Loading {model} {result.problem}", fix)]
-
-    nodes, on_cpu = _read_placement(result.output)
-    if not nodes:
-        cause = f"ONNX Runtime logged no nodes for {model}, so their providers are unknown."
-        return None, [Finding("model", ERROR, cause, lines(_loading_advice(""), again))]
-    cpu, total = nodes.get(CPU, 0), sum(nodes.values())
-    # A few nodes of shape arithmetic are put on the CPU on purpose. MIGraphX fuses all that it
-    # takes into a few nodes, so there the counts cannot be compared.
-    mostly = 2 * cpu > total and not any("MIGraphX" in provider for provider in nodes)
-    if not cpu or not (cpu == total or mostly or any(map(_HEAVY.search, on_cpu))):
-        return nodes, []
-    operators = ", ".join(f"{name} ({count})" for name, count in on_cpu.most_common())
-    cause = (
-        f"The provider is active, but {cpu} of the model's {total} nodes run on the CPU"
-        + (f": {operators}." if operators else ".")
-        + " It has no kernels for those operators, their types or their opset."
+    return lines(
+        "# See what HIP and the driver say:",
+        "AMD_LOG_LEVEL=3 ortrocm bench",
+        shell.as_root("dmesg | grep -i amdgpu"),
     )
-    fix = lines(
-        "# Export the model with float32 or float16 weights, not quantised ones, and an opset that",
-        "# this release of ONNX Runtime knows. Then:",
-        again,
-    )
-    return nodes, [Finding("model", ERROR if cpu == total else WARNING, cause, fix)]
-
-
-def _loading_advice(error: str) -> str:
-    if error.startswith("OutOfMemoryError"):
-        return lines("# Free some GPU memory, or lift the limit:", "unset ORTROCM_MEMORY_LIMIT")
-    if re.search(r"IR version|[Oo]pset|NOT_IMPLEMENTED", error):
-        return "# Export the model with an IR version and opset that this ONNX Runtime knows. Then:"
-    return "# Fetch or export the model again, with any external weights beside it. Then:"
-
-
-def _read_placement(log: str) -> tuple[dict[str, int], collections.Counter[str]]:
-    nodes: dict[str, int] = {}
-    on_cpu: collections.Counter[str] = collections.Counter()
-    provider = None
-    for line in log.splitlines():
-        if placed := _PLACED.search(line):
-            provider = placed[1]
-            nodes[provider] = int(placed[2])
-        elif provider and (node := _NODE.search(line)):
-            if node[1].startswith("Memcpy"):  # added for the CPU's nodes, and not the model's own
-                nodes[provider] -= 1
-            elif provider == CPU:
-                on_cpu[node[1]] += 1
-    return nodes, on_cpu

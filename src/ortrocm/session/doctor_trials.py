@@ -1,34 +1,128 @@
-"""The sessions that the doctor tries, each in a process of its own."""
+"""The sessions that the doctor tries, each in a process of its own.
 
+Each yields what it has found out so far, which then survives a crash.
+"""
+
+import contextlib
+import ctypes
 import dataclasses
+import os
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ortrocm.errors import ProviderError
+from ortrocm.errors import CpuFallbackWarning, ProviderError
+from ortrocm.hardware import libraries
 from ortrocm.providers import tiny_models
+from ortrocm.providers.options import CPU
 from ortrocm.session import session_class
 
+Facts = Iterator[dict[str, Any]]
 
-def run_small_models() -> list[Any]:
+_DTYPES = {"float": "float32", "double": "float64", "string": "str"}
+
+
+def run_small_models() -> Facts:
     """Relu runs one of the wheel's own kernels, and MatMul one of ROCm's."""
-    session_type = session_class(required=True)
     import numpy
     import onnxruntime
 
+    session_type = session_class(required=True)
+    yield {"onnxruntime": onnxruntime.__version__}
     with session_type(tiny_models.relu(), require_gpu=True) as session:
+        device = session.plan.device
+        yield {"provider": session.plan.provider, "device": device and dataclasses.asdict(device)}
         session.run(None, {"x": numpy.ones(2, numpy.float32)})
     projection = numpy.array([[3, -6], [1, -2]], numpy.float32)  # its own square
     with session_type(tiny_models.square(), require_gpu=True) as session:
+        yield {}
         (answer,) = session.run(None, {"x": projection})
     if not numpy.allclose(answer, projection):
         raise ProviderError(f"The GPU computed {answer.tolist()}, not {projection.tolist()}.")
-    device = session.plan.device
-    return [onnxruntime.__version__, session.plan.provider, device and dataclasses.asdict(device)]
 
 
-def log_placement(model: str) -> None:
-    session_type = session_class(required=True)
+def run_model(model: str, length: int) -> Facts:
+    """MIGraphX compiles a model with open axes only when it runs."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 0
-    session_type(model, options, require_gpu=True).close()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    onnxruntime.set_default_logger_severity(1)  # where the ROCm provider names what it lacks
+    # With require_gpu, a model whose nodes all stay on the CPU would leave no session to look at.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", CpuFallbackWarning)
+        session = session_class(required=True)(model, options, require_gpu=False)
+    if session.plan.provider == CPU:
+        raise ProviderError("\n".join(str(warning.message) for warning in caught))
+    pieces = getattr(session, "get_provider_graph_assignment_info", list)()  # from 1.24
+    yield {
+        "graph": session.get_modelmeta().graph_name,
+        "provider": session.plan.provider,
+        "on_cpu": [
+            n.op_type for piece in pieces if piece.ep_name == CPU for n in piece.get_nodes()
+        ],
+        "operators": _migraphx_operators(),
+    }
+    feed = _feed(session, length)
+    yield {"shapes": {name: value.shape for name, value in feed.items()}}
+    session.run(None, feed)
+
+
+def find_length(model: str, lengths: Sequence[int]) -> Facts:
+    """The first with which the model runs on the CPU."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(model, providers=[CPU])
+    yield {"loaded": True}
+    for length in lengths:
+        with contextlib.suppress(Exception):
+            session.run(None, _feed(session, length))
+            yield {"length": length}
+            return
+
+
+def log_refusals(model: str) -> Facts:
+    """The provider lists the nodes that it refuses only as it dumps a model (GetCapability)."""
+    import onnxruntime
+
+    session_type = session_class(required=True)
+    session_type(tiny_models.relu(), require_gpu=True).close()  # the loader's path can be relative
+    os.environ["ORT_MIGRAPHX_DUMP_MODEL_OPS"] = "1"
+    os.chdir("/proc")  # where the dump cannot be written
+    onnxruntime.set_default_logger_severity(0)
+    session_type(model, require_gpu=False)
+    yield {}
+
+
+def _feed(session: Any, length: int) -> dict[str, Any]:
+    """Ones are valid as indices and masks. An open axis has `length`, unless it is the batch."""
+    import numpy
+
+    inputs = session.get_inputs()
+    batch = {each.shape[0] for each in inputs if each.shape and isinstance(each.shape[0], str)}
+
+    def size(axis: int, declared: int | str | None) -> int:
+        if isinstance(declared, int):
+            return declared
+        return 1 if axis == 0 or declared in batch else length
+
+    feed = {}
+    for each in inputs:
+        element = each.type.removeprefix("tensor(").removesuffix(")")
+        shape = [size(*axis) for axis in enumerate(each.shape)]
+        feed[each.name] = numpy.ones(shape, _DTYPES.get(element, element))
+    return feed
+
+
+def _migraphx_operators() -> list[str]:
+    """Empty unless MIGraphX is loaded, and recent enough to list them."""
+    names = []
+    for library in map(ctypes.CDLL, libraries.loaded("libmigraphx_c")[:1]):
+        if hasattr(library, "migraphx_get_onnx_operators_size"):
+            count, name = ctypes.c_size_t(), ctypes.c_char_p()
+            library.migraphx_get_onnx_operators_size(ctypes.byref(count))
+            for index in map(ctypes.c_size_t, range(count.value)):
+                library.migraphx_get_onnx_operator_name_at_index(ctypes.byref(name), index)
+                names.append((name.value or b"").decode())
+    return names
