@@ -13,7 +13,7 @@ import pytest
 
 import ortrocm
 from ortrocm.doctor import diagnose, trial
-from tests.doctor.consult import commands, doctor, follow, only, rocm
+from tests.doctor.consult import commands, doctor, follow, library, only, rocm
 from tests.support import builds, host, run
 
 PROVIDER = "onnxruntime/capi/libonnxruntime_providers_rocm.so"
@@ -126,6 +126,17 @@ def test_the_cpu_wheel(tmp_path):
     version = importlib.metadata.version("onnxruntime")
     assert cause == f"onnxruntime {version} has no provider for AMD GPUs."
     assert [line.split()[-1] for line in commands(fix)] == ["onnxruntime", "onnxruntime-migraphx"]
+
+
+@builds("cpu")
+@host("radeon")
+def test_a_provider_that_is_left_from_another_wheel(tmp_path):
+    package = Path(importlib.util.find_spec("onnxruntime").origin).parent
+    shutil.copytree(package, tmp_path / "onnxruntime", copy_function=os.symlink)
+    library(tmp_path / PROVIDER)
+    cause, fix = only(doctor(PYTHONPATH=str(tmp_path)), "installation")
+    assert "is left from another ONNX Runtime" in cause
+    assert "onnxruntime-migraphx" in fix
 
 
 @builds("migraphx")

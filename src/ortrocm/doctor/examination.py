@@ -29,13 +29,11 @@ def _why_not(result: child.Result, topology: Topology) -> list[Finding]:
     """At most one finding changes the installation, so that no two fixes undo each other."""
     of_host = [*access.check(topology), *masks.check(topology)]
     of_wheel = distributions.check()
-    if not trial.imported(result):
-        if not of_wheel:
-            return [trial.explain(result), *of_host]
-        if installation.package_folder():
-            of_wheel = _quoting(of_wheel, f"Importing it {result.problem}")
+    if installation.package_folder() and not trial.imported(result):
+        of_wheel = _quoting(of_wheel, f"Importing it {result.problem}")
+        return [*(of_wheel or [trial.explain(result)]), *of_host]
     if access.lists_no_gpu(topology):  # nothing that could be installed would help
-        return of_host if trial.imported(result) else [*of_host, *of_wheel]
+        return of_host
     if of_installation := of_wheel or linkage.check():
         return [*of_installation, *of_host]
 

@@ -87,7 +87,7 @@ def _unversioned(soname: str, folders: Sequence[str]) -> Path | None:
 def _soname(library: Path) -> str | None:
     with contextlib.suppress(OSError, ELFError), library.open("rb") as file:
         if isinstance(section := ELFFile(file).get_section_by_name(".dynamic"), DynamicSection):
-            return next((tag.soname for tag in section.iter_tags("DT_SONAME")), None)
+            return next((vars(tag)["soname"] for tag in section.iter_tags("DT_SONAME")), None)
     return None
 
 

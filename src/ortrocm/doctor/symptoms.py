@@ -125,7 +125,13 @@ SYMPTOMS = (
         "A folder that it writes to is full or read-only.",
         _folders,
     ),
-    # ortrocm's own, which explains itself.
+    # The rest are ortrocm's own. conda and system packages overwrite pip's with no record.
+    Symptom(
+        r"this ONNX Runtime has no \w+Provider",
+        "installation",
+        "The provider's library is left from another ONNX Runtime, which this one has overwritten.",
+        lambda _: wheels.replacement(),
+    ),
     Symptom(r"^OutOfMemoryError(?:.* The (session's|process) limit)?", "session", "", _memory),
 )
 

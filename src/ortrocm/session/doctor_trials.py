@@ -55,7 +55,7 @@ def run_model(model: str, length: int) -> Facts:
         session = session_class(required=True)(model, options, require_gpu=False)
     if session.plan.provider == CPU:
         raise ProviderError("\n".join(str(warning.message) for warning in caught))
-    pieces = getattr(session, "get_provider_graph_assignment_info", list)()  # from 1.24
+    pieces: Any = getattr(session, "get_provider_graph_assignment_info", list)()  # from 1.24
     yield {
         "graph": session.get_modelmeta().graph_name,
         "provider": session.plan.provider,
