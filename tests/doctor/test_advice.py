@@ -107,6 +107,8 @@ def test_the_release_of_a_rocm_from_pip_or_pytorch_or_the_distribution(machine, 
     assert wheels.rocm_release() == (6, 4)
     distribution(tmp_path, "fedora", "43", "usr/lib64/libamdhip64.so.7.1.52802")
     assert wheels.rocm_release() == (7, 1)
+    distribution(tmp_path, "fedora", "45", "usr/lib64/libamdhip64.so.7.15.26333")
+    assert wheels.rocm_release() == (10, 0)
     distribution(site, "rocm_sdk_core", "10.1.0", "_rocm_sdk_core/lib/libamdhip64.so.7")
     assert wheels.rocm_release() == (10, 1, 0)
 

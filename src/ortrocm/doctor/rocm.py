@@ -20,7 +20,7 @@ _SYSTEM_FOLDERS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib")
 # From 7.14 AMD's packages install under core; see releases.AMD_PAGE for those that pip installs.
 _ROOTS = ("/opt/rocm/core", "/opt/rocm", "/opt/rocm/core-*", "/opt/rocm-*")
 _BY_PIP = ("_rocm_sdk_*/lib", "_rocm_sdk_core/lib/rocm_sysdeps/lib", "migraphx_libs")
-_FIRST_HIP_OF_ROCM_10 = (7, 15)  # `hipconfig --version`, in AMD's image of 10.0.0
+_HIP_OF_ROCM_10_0 = (7, 15)  # `hipconfig --version`, in AMD's image of 10.0.0
 
 
 @dataclass(frozen=True)
@@ -80,22 +80,34 @@ def system_folders() -> tuple[str, ...]:
 def _under(roots: list[str]) -> Iterator[Rocm]:
     for root in roots:
         if os.path.isdir(f"{root}/lib"):
-            release = parse_release(sysfs.optional_text(f"{root}/.info/version"))
+            texts = (sysfs.optional_text(f"{root}{sub}/.info/version") for sub in ("", "/core"))
+            release = next(filter(None, map(parse_release, texts)), _by_hip(f"{root}/lib"))
             places = (f"{root}/lib", f"{root}/lib/migraphx/lib")
             yield Rocm("AMD", release, tuple(filter(os.path.isdir, places)))
 
 
 def _in_folder(folder: str) -> Iterator[Rocm]:
-    """A folder that the loader searches is a ROCm if it has HIP, whose file name has a release."""
-    hips = glob.glob(f"{glob.escape(folder)}/libamdhip64.so*")
+    """A folder that the loader searches is a ROCm if it has HIP."""
     root = os.path.dirname(os.path.normpath(folder))
-    if not hips or os.path.dirname(root) in sys.path:  # pip's and PyTorch's say their own release
+    if not _hips(folder) or os.path.dirname(root) in sys.path:  # pip's and PyTorch's come apart
         return
     if os.path.exists(f"{root}/.info/version"):
         yield from _under([root])
-    elif release := max(parse_release(hip, r"\.so\.([\d.]+)[^/]*$") or () for hip in hips):
-        known = release[:2] if release[:2] < _FIRST_HIP_OF_ROCM_10 else None
-        yield Rocm("distribution", known, (folder,))
+    elif release := _by_hip(folder):
+        yield Rocm("distribution", release, (folder,))
+
+
+def _hips(folder: str) -> list[str]:
+    return glob.glob(f"{glob.escape(folder)}/libamdhip64.so*")
+
+
+def _by_hip(folder: str) -> Release | None:
+    """HIP's file name has ROCm's release up to 7.14, and then counts on by itself."""
+    versions = (parse_release(hip, r"\.so\.([\d.]+)[^/]*$") or () for hip in _hips(folder))
+    hip = max(versions, default=())[:2]
+    if hip < _HIP_OF_ROCM_10_0:
+        return hip or None
+    return (10, 0) if hip == _HIP_OF_ROCM_10_0 else (10,)
 
 
 def _in_site_packages(
@@ -104,6 +116,6 @@ def _in_site_packages(
     sites = map(glob.escape, filter(None, sys.path))
     places = [p for site in sites for each in patterns for p in sorted(glob.glob(f"{site}/{each}"))]
     if origin == "PyTorch":
-        places = [place for place in places if glob.glob(f"{glob.escape(place)}/libamdhip64.so*")]
+        places = list(filter(_hips, places))
     if places:
         yield Rocm(origin, parse_release(version_of(distribution), tag), tuple(places))

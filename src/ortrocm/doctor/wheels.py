@@ -76,7 +76,7 @@ def built_for() -> Release | None:
 def mismatch() -> str:
     """Says so if the provider is known to be for another ROCm than the one that is here."""
     wanted, found = built_for(), rocm_release()
-    if not wanted or not found or wanted[:2] == found[:2]:
+    if not wanted or not found or wanted[: len(found[:2])] == found[:2]:
         return ""
     return f"The provider was built for ROCm {dotted(wanted)}, and {_rocm_here()} is here."
 
