@@ -19,8 +19,14 @@ def only(report, check, severity="error"):
     return report["findings"][0]["cause"], report["findings"][0]["fix"]
 
 
-def follow(fix, **env):
-    """Runs a fix in a shell that has these variables added, and returns that shell's variables."""
+def follow(fix, python=None, **env):
+    """Runs a fix in a shell that has these variables added, and returns that shell's variables.
+
+    `python` is that of a test's own environment, which pip may change.
+    """
+    # A wrong fix must fail the test, and not reinstall what the tests run on.
+    allowed = ("export ", "unset ", "ln -s ", *([f"{python} -m pip "] if python else []))
+    assert all(command.startswith(allowed) for command in commands(fix)), fix
     result = run("sh", "-ec", f"{{\n:\n{fix}\n}} >&2\nenv -0", env={**os.environ, **env})
     assert result.returncode == 0, result.stderr
     return dict(pair.split("=", 1) for pair in result.stdout.split("\0")[:-1])

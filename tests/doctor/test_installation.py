@@ -5,6 +5,7 @@ import importlib.util
 import os
 import shutil
 import sysconfig
+import textwrap
 import venv
 import zipfile
 from pathlib import Path
@@ -64,7 +65,7 @@ class Environment:
             archive.writestr(f"{info}/RECORD", "".join(f"{path},,\n" for path in contents))
 
     def pip(self, arguments):
-        follow(f"{self.python} -m pip {arguments}", **self.variables)
+        follow(f"{self.python} -m pip {arguments}", self.python, **self.variables)
 
     def doctor(self):
         command = (self.python, "-m", "ortrocm", "doctor")
@@ -74,7 +75,8 @@ class Environment:
         return result.stdout
 
     def is_cured_by(self, report):
-        follow(report.partition("Fix:\n")[2].partition("\n\n")[0], **self.variables)
+        fix = textwrap.dedent(report.partition("Fix:\n")[2].partition("\n\n")[0])
+        follow(fix, self.python, **self.variables)
         return self.doctor().startswith("OK: ")
 
 
