@@ -23,7 +23,6 @@ NVIDIA = "GPU-8932f937-d72c-4106-c12f-20bd9faed9f6"
         on("igpu_and_radeon", "RX 6800"),
         on("pod", "MI300X"),
         on("partitioned_mi300", "MI300X"),
-        on("wsl2", "RX 6800"),
         on("four_shuffled", "0000:83:00.0", env={"HIP_VISIBLE_DEVICES": "2"}),
     ],
 )
@@ -36,6 +35,12 @@ def test_a_healthy_host_gets_one_line(name, driver):
     assert AMD in line
     assert name in line
     assert sum(gpu.gemms for gpu in driver.gpus) > 0
+
+
+@builds("rocm", "migraphx")
+@host("wsl2")
+def test_wsl2_is_healthy_with_no_amdgpu_driver(driver):
+    test_a_healthy_host_gets_one_line("RX 6800", driver)
 
 
 @builds("rocm")

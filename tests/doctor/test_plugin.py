@@ -33,3 +33,9 @@ def test_a_plugin_with_no_migraphx(tmp_path):
     assert "wants libmigraphx_c.so.3: found none" in cause
     assert "MIGraphX" in fix or "migraphx-libs" in fix
     assert not any("uninstall" in command for command in commands(fix))
+
+
+@host("wsl2")
+def test_the_plugin_finds_no_gpu_on_wsl2():
+    cause, fix = only(doctor(), "access")
+    assert ("WSL2" in cause, commands(fix)) == (True, [])

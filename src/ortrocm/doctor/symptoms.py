@@ -132,6 +132,12 @@ SYMPTOMS = (
         "The provider's library is left from another ONNX Runtime, which this one has overwritten.",
         lambda _: wheels.replacement(),
     ),
+    Symptom(
+        r"AMD's plugin lists no GPU",
+        "access",
+        "The plugin gets its GPUs from there, and WSL2 and some sandboxes have none.",
+        lambda _: "# Run it where the kernel's amdgpu driver has the GPU, with /sys visible.",
+    ),
     Symptom(r"^OutOfMemoryError(?:.* The (session's|process) limit)?", "session", "", _memory),
 )
 
