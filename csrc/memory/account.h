@@ -57,7 +57,8 @@ struct Account {
 
   // For the pool.
   Layouts layouts;
-  std::multimap<size_t, Block*> shared_blocks;  // by their largest gap
+  // Blocks that tensors share, by their largest gap. A small tensor would pin a large block.
+  std::multimap<size_t, Block*> shared_by_small, shared_by_siblings;
 
   // For taking turns: the most that one run has allocated, and what libraries keep for each stream.
   std::optional<uint64_t> largest_run;

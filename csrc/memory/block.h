@@ -15,8 +15,8 @@ using CallId = uint64_t;
 // One allocation from the driver, and the tensors in it.
 struct Block {
   enum Use {
-    kWhole,    // one large tensor
-    kShared,   // small tensors
+    kWhole,    // one large tensor, or its guests
+    kShared,   // small tensors, or siblings
     kSlab,     // one run's tensors, by a layout
     kWeights,  // what a model allocates while it loads
   };

@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "block.h"
+#include "hosts.h"
+#include "recorder.h"
 
 namespace ortrocm::memory {
 
@@ -53,7 +55,10 @@ struct Call {
   std::optional<Refusal> refusal;  // of a library's latest request
 
   Layout record;
+  Recorder recorder;
   std::shared_ptr<Layout> layout;  // that covers it
+  std::shared_ptr<Layout> guide;   // that layout, or else the nearest
+  Hosts hosts;
   Block* slab = nullptr;
   bool used_pool = false, tried_slab = false, outgrew_layout = false;
   std::vector<Block*> weight_blocks;

@@ -10,6 +10,7 @@ namespace ortrocm::memory {
 // ROCr takes memory from the kernel in whole pages of this size. Smaller requests share one, and
 // the tail of a larger one is never used (simple_heap.h, ROCm 6.3 and 7.2).
 constexpr size_t kPage = size_t{2} << 20;
+constexpr size_t kSmall = kPage / 2;  // up to this size, two tensors fit one page
 
 constexpr size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 

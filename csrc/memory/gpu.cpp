@@ -26,9 +26,12 @@ bool Gpu::begin(Call& call, bool nested) {
   Model& model = *call.model;
   call.id = ++last_id_;
   calls_.push_back(&call);
-  if (call.kind == Call::kRun && model.pooled && !call.alone)
-    call.layout = call.account().layouts.covering(call.record.shape);
-  if (call.layout) call.record.tensors.reserve(call.layout->tensors.size());
+  if (call.kind == Call::kRun && model.pooled && !call.alone) {
+    Layouts& layouts = call.account().layouts;
+    call.layout = layouts.covering(call.record.shape);
+    call.guide = call.layout ? call.layout : layouts.nearest(call.record.shape);
+  }
+  if (call.guide) call.record.tensors.reserve(call.guide->tensors.size());
 
   auto start = [&] {
     if (model.failure) {

@@ -1,7 +1,11 @@
 #include "layout.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
+#include <map>
+
+#include "driver.h"
 
 namespace ortrocm::memory {
 
@@ -11,15 +15,25 @@ bool Shape::covers(const Shape& other) const {
                     other.dimensions.end(), std::greater_equal<>());
 }
 
+double Shape::distance(const Shape& other) const {
+  if (variant != other.variant || dimensions.size() != other.dimensions.size()) return INFINITY;
+  double sum = 0;
+  for (size_t i = 0; i < dimensions.size(); ++i)
+    sum += std::abs(std::log1p(dimensions[i]) - std::log1p(other.dimensions[i]));
+  return sum;
+}
+
 // Largest first, each at the lowest offset that is clear for its lifetime.
 void Layout::arrange() {
   if (arranged_) return;
   arranged_ = true;
 
+  count_siblings();
+
   std::vector<std::vector<uint32_t>> contemporaries(tensors.size());
   std::vector<uint32_t> alive, order;
   for (uint32_t index = 0; index < tensors.size(); ++index) {
-    if (tensors[index].freed_at == kKept) {
+    if (tensors[index].is_kept()) {
       kept += tensors[index].size;
       continue;
     }
@@ -44,12 +58,20 @@ void Layout::arrange() {
     std::sort(placed.begin(), placed.end(),
               [&](uint32_t a, uint32_t b) { return tensors[a].offset < tensors[b].offset; });
     for (uint32_t other : placed) {
-      if (tensors[other].offset >= tensor.offset + tensor.size) break;
-      tensor.offset = std::max(tensor.offset, tensors[other].offset + tensors[other].size);
+      if (tensors[other].offset >= tensor.end()) break;
+      tensor.offset = std::max(tensor.offset, tensors[other].end());
     }
-    size = std::max(size, tensor.offset + tensor.size);
+    size = std::max(size, tensor.end());
     largest = std::max(largest, tensor.size);
   }
+}
+
+void Layout::count_siblings() {
+  std::map<std::pair<size_t, size_t>, uint32_t> counts;
+  for (Tensor& tensor : tensors)
+    if (tensor.size > kSmall) tensor.earlier_siblings = counts[{tensor.size, tensor.freed_at}]++;
+  for (Tensor& tensor : tensors)
+    if (tensor.size > kSmall) tensor.later_siblings = --counts[{tensor.size, tensor.freed_at}];
 }
 
 std::shared_ptr<Layout> Layouts::covering(const Shape& shape) {
@@ -64,8 +86,17 @@ std::shared_ptr<Layout> Layouts::covering(const Shape& shape) {
   return layouts_.back();
 }
 
+std::shared_ptr<Layout> Layouts::nearest(const Shape& shape) {
+  std::shared_ptr<Layout> best;
+  double least = INFINITY;
+  for (const auto& layout : layouts_)
+    if (double distance = layout->shape.distance(shape); distance < least)
+      best = layout, least = distance;
+  if (best) best->arrange();
+  return best;
+}
+
 void Layouts::add(Layout record, const Layout* outgrown) {
-  if (record.tensors.size() > kMostTensors) return;
   // A layout of under half the size stays, so that small runs need not take a large block each.
   auto needless = [&](const std::shared_ptr<Layout>& layout) {
     return layout.get() == outgrown ||

@@ -15,16 +15,27 @@ struct Shape {
   std::vector<int64_t> dimensions;  // of all inputs, in a row
 
   bool covers(const Shape& other) const;
+  // 0 for equal shapes, and infinite for those that cannot be compared.
+  double distance(const Shape& other) const;
 };
 
 class Layout {
  public:
   static constexpr size_t kKept = SIZE_MAX;
+  // arrange() takes time and memory for each pair of tensors that are alive together.
+  static constexpr size_t kMostTensors = size_t{1} << 16, kMostPairs = size_t{1} << 22;
 
   struct Tensor {
     size_t size;
+    size_t step;              // see Recorder
     size_t freed_at = kKept;  // how many tensors the run had allocated by then
+
+    // Set by arrange(). Siblings have one size and are freed together, like a KV cache's parts.
     size_t offset = 0;
+    uint32_t earlier_siblings = 0, later_siblings = 0;
+
+    size_t end() const { return offset + size; }
+    bool is_kept() const { return freed_at == kKept; }
   };
 
   Shape shape;
@@ -40,15 +51,20 @@ class Layout {
   void arrange();
 
  private:
+  void count_siblings();
+
   bool arranged_ = false;
 };
 
 class Layouts {
  public:
-  static constexpr size_t kMostLayouts = 64, kMostTensors = size_t{1} << 16;
+  static constexpr size_t kMostLayouts = 64;
 
   // The smallest layout that covers the shape, arranged; null if there is none.
   std::shared_ptr<Layout> covering(const Shape& shape);
+
+  // The layout of the most similar shape, arranged; null if none has this variant and rank.
+  std::shared_ptr<Layout> nearest(const Shape& shape);
 
   // Takes the place of `outgrown` and of the layouts that it makes needless.
   void add(Layout record, const Layout* outgrown);

@@ -5,18 +5,15 @@
 namespace ortrocm::memory {
 namespace {
 
-constexpr size_t kAlignment = 256;  // as in ONNX Runtime's arena, which kernels count on
-constexpr size_t kSmall = kPage / 2;
+constexpr size_t kAlignment = 256;           // as in ONNX Runtime's arena, which kernels count on
 constexpr size_t kAbsurd = size_t{1} << 60;  // sums of sizes up to this cannot overflow
-constexpr size_t kLargestWeightBlock = 16 * kPage;
+constexpr size_t kLargestSharedBlock = 16 * kPage;
 constexpr size_t kUnrecorded = SIZE_MAX;
 
 // The pool may exceed its highest need by this share, and a block its tensor.
 constexpr double kSlack = 0.03;
-// A kept tensor may take this much more if it has been larger before: a KV cache grows into it.
-constexpr double kRoomToGrow = 0.25;
 // While runs overlap, a small one leaves a far larger block to the run that will need it.
-constexpr size_t kLargestSlabRatio = 8;
+constexpr size_t kLargestSlabRatio = 16;
 
 size_t pages(double size) { return round_up(static_cast<size_t>(size), kPage); }
 
@@ -27,6 +24,10 @@ size_t weight_block_size(size_t weight, size_t most) {
   for (size_t block = best; block <= most && unused(best) > kSlack; block += kPage)
     if (unused(block) < unused(best)) best = block;
   return best;
+}
+
+Block::Index& index_of(const Block& shared) {
+  return shared.size > kPage ? shared.account->shared_by_siblings : shared.account->shared_by_small;
 }
 
 [[noreturn]] void throw_out_of_memory(size_t size) {
@@ -41,25 +42,23 @@ void* Pool::allocate(Lock& lock, Call& call, size_t size, bool scratch) {
   size = round_up(std::min(size, kAbsurd), kAlignment);
 
   call.used_pool = true;
-  auto& record = call.record.tensors;
   bool recorded = call.kind == Call::kRun && !scratch;
-  const Layout::Tensor* planned = nullptr;
-  if (recorded && call.layout && record.size() < call.layout->tensors.size())
-    planned = &call.layout->tensors[record.size()];
+  auto* planned = recorded && call.guide ? call.recorder.next_in(*call.guide) : nullptr;
 
   Place place{};
   if (call.kind == Call::kLoad) place = place_weight(lock, call, size);
   if (call.layout && (recorded || call.slab)) place = place_in_slab(lock, call, size, planned);
   if (!place.block && size <= kSmall) place = place_small(lock, call, size);
+  if (!place.block && planned) place = place_sibling(lock, call, size, *planned);
+  if (!place.block && planned) place = place_guest(call, size, *planned);
   if (!place.block) place = place_large(lock, call, size, planned);
 
   Block& block = *place.block;
-  char* pointer =
-      block.insert({place.offset, size, call.id, recorded ? record.size() : kUnrecorded});
+  size_t index = recorded ? call.recorder.allocated(call.record, size) : kUnrecorded;
+  char* pointer = block.insert({place.offset, size, call.id, index});
   if (block.use == Block::kShared)
-    block.entry = block.account->shared_blocks.emplace(block.largest_gap(), &block);
+    block.entry = index_of(block).emplace(block.largest_gap(), &block);
   highest_need_ = std::max(highest_need_, allocated_ += size);
-  if (recorded) record.push_back({size});
   if (!scratch || call.kind == Call::kLoad)
     call.record.peak = std::max<size_t>(call.record.peak, call.allocated += size);
   return pointer;
@@ -71,10 +70,9 @@ Pool::Place Pool::place_weight(Lock& lock, Call& call, size_t size) {
   for (size_t i = less(blocks.size(), 16); i < blocks.size(); ++i)
     if (auto offset = blocks[i]->best_fit(size)) return {blocks[i], *offset};
   size_t most =
-      std::min<size_t>(pages(less(call.expected_weights, call.allocated)), kLargestWeightBlock);
+      std::min<size_t>(pages(less(call.expected_weights, call.allocated)), kLargestSharedBlock);
   size_t preferred = weight_block_size(size, most);
-  Block* block = supply_.reuse(call, preferred, preferred);
-  if (!block) block = grow(lock, call, size, preferred);
+  Block* block = reuse_or_grow(lock, call, size, preferred);
   block->use = Block::kWeights;
   block->held_by_call = true;
   blocks.push_back(block);
@@ -84,12 +82,12 @@ Pool::Place Pool::place_weight(Lock& lock, Call& call, size_t size) {
 Pool::Place Pool::place_in_slab(Lock& lock, Call& call, size_t size,
                                 const Layout::Tensor* planned) {
   const Layout& layout = *call.layout;
-  if (planned && planned->freed_at == Layout::kKept) return {};
+  if (planned && planned->is_kept()) return {};
   bool as_planned = planned && size <= planned->size;
   // The slab waits for the first large tensor, which shows whether the layout holds: a need can
   // depend on an input's values.
   if (as_planned && !call.tried_slab && (planned->size > kSmall || layout.largest <= kSmall))
-    take_slab(lock, call);
+    take_slab(lock, call, size < planned->size);
   if (!call.slab) {
     call.outgrew_layout |= !as_planned;
     return {};
@@ -103,7 +101,7 @@ Pool::Place Pool::place_in_slab(Lock& lock, Call& call, size_t size,
   return {};
 }
 
-void Pool::take_slab(Lock& lock, Call& call) {
+void Pool::take_slab(Lock& lock, Call& call, bool is_smaller) {
   call.tried_slab = true;
   const Layout& layout = *call.layout;
   size_t size = pages(layout.size);
@@ -114,6 +112,10 @@ void Pool::take_slab(Lock& lock, Call& call) {
   if (call.overlapped) most = std::min(most, size * kLargestSlabRatio);
   if (size > room) return;  // the run may be far smaller than its layout, and fit without one
   call.slab = supply_.reuse(call, size, std::min(most, room));
+  // A run that is smaller than its layout must not raise the peak. It is recorded instead.
+  if (!call.slab && is_smaller &&
+      supply_.in_use() + size + layout.kept > std::max(ceiling(), peak_))
+    return call.layout.reset();  // it lives on as the guide
   if (!call.slab) call.slab = try_growing(lock, call, size).first;
   if (!call.slab) return;
   call.slab->use = Block::kSlab;
@@ -126,8 +128,7 @@ void Pool::release_slab(Call& call) {
   call.slab = nullptr;
 }
 
-Pool::Place Pool::place_small(Lock& lock, Call& call, size_t size) {
-  auto& shared = call.account().shared_blocks;
+Pool::Place Pool::place_in_gap(Call& call, Block::Index& shared, size_t size) {
   for (auto entry = shared.lower_bound(size); entry != shared.end(); ++entry) {
     Block& block = *entry->second;
     if (block.user != call.id && calls_.find(block.user)) continue;
@@ -135,21 +136,50 @@ Pool::Place Pool::place_small(Lock& lock, Call& call, size_t size) {
     block.user = call.id;
     return {&block, *block.best_fit(size)};
   }
-  Block* block = supply_.reuse(call, kPage, kPage);
-  if (!block) block = grow(lock, call, size, kPage);
+  return {};
+}
+
+Pool::Place Pool::place_small(Lock& lock, Call& call, size_t size) {
+  Place gap = place_in_gap(call, call.account().shared_by_small, size);
+  if (gap.block) return gap;
+  Block* block = reuse_or_grow(lock, call, size, kPage);
   block->use = Block::kShared;
   return {block, 0};
 }
 
+// Together they lose less to whole pages. If the caller keeps only some, others fill the gaps.
+Pool::Place Pool::place_sibling(Lock& lock, Call& call, size_t size,
+                                const Layout::Tensor& planned) {
+  if (!planned.earlier_siblings && !planned.later_siblings) return {};
+  Place gap = place_in_gap(call, call.account().shared_by_siblings, size);
+  size_t count = std::min<size_t>(1 + planned.later_siblings, kLargestSharedBlock / size);
+  if (gap.block || count < 2) return gap;
+  Block* block = reuse_or_grow(lock, call, size, count * size);
+  block->use = Block::kShared;
+  return {block, 0};
+}
+
+Pool::Place Pool::place_guest(Call& call, size_t size, const Layout::Tensor& planned) {
+  Block* block = planned.is_kept() ? nullptr : supply_.block_at(call.hosts.of(planned));
+  if (!block || block->user != call.id || block->use != Block::kWhole) return {};
+  auto offset = block->best_fit(size);
+  if (!offset) return {};
+  if (block->tensors.empty()) supply_.end_idleness(*block);
+  return {block, *offset};
+}
+
 Pool::Place Pool::place_large(Lock& lock, Call& call, size_t size, const Layout::Tensor* planned) {
-  size_t most = size * (1 + kSlack);
-  if (planned && planned->freed_at == Layout::kKept)
-    most = std::clamp<size_t>(planned->size, most, size * (1 + kRoomToGrow));
-  if (call.alone) most = size;
+  size_t most = call.alone ? size : size * (1 + kSlack);
   Block* block = supply_.reuse(call, size, pages(most));
   if (!block) block = grow(lock, call, size, std::max(pages(size), most / kPage * kPage));
   block->use = Block::kWhole;
+  if (planned && !planned->is_kept()) call.hosts.add(*planned, block->base);
   return {block, 0};
+}
+
+Block* Pool::reuse_or_grow(Lock& lock, Call& call, size_t least, size_t preferred) {
+  Block* block = supply_.reuse(call, preferred, pages(preferred));
+  return block ? block : grow(lock, call, least, pages(preferred));
 }
 
 Block* Pool::grow(Lock& lock, Call& call, size_t least, size_t preferred) {
@@ -166,8 +196,11 @@ Block* Pool::grow(Lock& lock, Call& call, size_t least, size_t preferred) {
 }
 
 std::pair<Block*, Grant> Pool::try_growing(Lock& lock, Call& call, size_t size) {
-  supply_.give_back(lock, less(supply_.in_blocks() + size, ceiling()), nullptr, size);
-  return supply_.new_block(lock, call, size);
+  uint64_t excess = less(supply_.in_blocks() + size, std::max(ceiling(), peak_));
+  supply_.give_back(lock, excess, nullptr, size);
+  auto result = supply_.new_block(lock, call, size);
+  peak_ = std::max(peak_, supply_.in_blocks());
+  return result;
 }
 
 uint64_t Pool::ceiling() const { return pages(highest_need_ * (1 + kSlack)); }
@@ -182,8 +215,7 @@ void Pool::free(Block& block, const void* pointer, Call* call) {
     return;
   }
   Block::Tensor tensor = remove(block, offset);
-  if (own && tensor.index != kUnrecorded)
-    call->record.tensors[tensor.index].freed_at = call->record.tensors.size();
+  if (own && tensor.index != kUnrecorded) call->recorder.freed(call->record, tensor.index);
   if (own && (tensor.index != kUnrecorded || call->kind != Call::kRun))
     call->allocated = less(call->allocated, tensor.size);
 }
@@ -191,7 +223,7 @@ void Pool::free(Block& block, const void* pointer, Call* call) {
 Block::Tensor Pool::remove(Block& block, size_t offset) {
   Block::Tensor tensor = block.remove(offset);
   allocated_ -= tensor.size;
-  auto& shared = block.account->shared_blocks;
+  auto& shared = index_of(block);
   if (block.use == Block::kShared) shared.erase(block.entry);
   if (!block.tensors.empty()) {
     if (block.use == Block::kShared) block.entry = shared.emplace(block.largest_gap(), &block);
@@ -225,6 +257,7 @@ void Pool::end(Call& call, bool completed) {
   pending_frees_.erase(due, pending_frees_.end());
 
   if (call.kind != Call::kRun || !completed || call.record.tensors.empty()) return;
+  if (call.recorder.gave_up()) return;
   const Layout* layout = call.layout.get();
   bool outgrown = layout && call.outgrew_layout;
   // With the same shape, a smaller need came from the inputs' values, and may not come again.
@@ -236,7 +269,7 @@ void Pool::end(Call& call, bool completed) {
 
 void Pool::trim(Lock& lock, const Account& account) {
   supply_.give_back(lock, kUnlimited, &account);
-  highest_need_ = supply_.in_blocks();
+  highest_need_ = peak_ = supply_.in_blocks();
 }
 
 }  // namespace ortrocm::memory

@@ -3,11 +3,14 @@
 //
 // Where a tensor goes:
 // - While a model loads, it is packed with the other weights.
-// - A run that is larger, in some dimension, than every recorded one gets a block of nearly its own
-//   size for each large tensor, while small tensors share blocks. Its tensors are recorded.
-// - Any other run takes one block, its slab, laid out like the recorded run that covers it. The
-//   layout is only a hint: each place is checked to be clear. What the run will keep stays outside.
-// Before the pool grows past its highest need, idle blocks go back to the driver.
+// - A run that a recorded one covers takes one block, its slab, laid out like that run. The layout
+//   is only a hint: each place is checked to be clear. What the run will keep stays outside.
+// - Any other run is recorded, and gets a block of nearly its own size for each large tensor. The
+//   most similar layout is its guide to which tensors can share one: siblings (layout.h), and the
+//   guests of a larger tensor (hosts.h).
+// - Outside a slab, small tensors share pages.
+// Before the pool grows past its highest need or its peak so far, idle blocks go back to the
+// driver.
 //
 // The stream rule. ONNX Runtime frees a tensor once its last kernel is queued, not done. So memory
 // that a call has freed may go only to that same call, until the call has ended and its stream has
@@ -57,18 +60,22 @@ class Pool {
   Place place_weight(Lock& lock, Call& call, size_t size);
   Place place_in_slab(Lock& lock, Call& call, size_t size, const Layout::Tensor* planned);
   Place place_small(Lock& lock, Call& call, size_t size);
+  Place place_sibling(Lock& lock, Call& call, size_t size, const Layout::Tensor& planned);
+  Place place_guest(Call& call, size_t size, const Layout::Tensor& planned);
   Place place_large(Lock& lock, Call& call, size_t size, const Layout::Tensor* planned);
-  void take_slab(Lock& lock, Call& call);
+  Place place_in_gap(Call& call, Block::Index& shared, size_t size);
+  void take_slab(Lock& lock, Call& call, bool is_smaller);
   void release_slab(Call& call);
   Block* grow(Lock& lock, Call& call, size_t least, size_t preferred);
   std::pair<Block*, Grant> try_growing(Lock& lock, Call& call, size_t size);
+  Block* reuse_or_grow(Lock& lock, Call& call, size_t least, size_t preferred);
   Block::Tensor remove(Block& block, size_t offset);
   uint64_t ceiling() const;
 
   Supply& supply_;
   const Calls& calls_;
   std::vector<PendingFree> pending_frees_;
-  uint64_t allocated_ = 0, highest_need_ = 0;
+  uint64_t allocated_ = 0, highest_need_ = 0, peak_ = 0;
 };
 
 }  // namespace ortrocm::memory

@@ -39,6 +39,7 @@ class Supply {
   Block* reuse(const Call& call, size_t least, size_t most);
 
   void make_idle(Block& block);
+  void end_idleness(Block& block);
   Block* block_at(const void* pointer);
 
   // Returns idle blocks to the driver until `bytes` have gone or none are left. With an account,
@@ -52,13 +53,13 @@ class Supply {
   uint64_t shared_room(Lock& lock, const Account& account);
 
   uint64_t in_blocks() const { return in_blocks_; }
+  uint64_t in_use() const { return in_blocks_ - idle_bytes_; }
 
  private:
   std::optional<Refusal::Cause> make_room(Lock& lock, Account& account, uint64_t size);
   uint64_t free_for(Lock& lock, const Account& account);
   bool reclaim(Lock& lock, uint64_t bytes, const Account* only, size_t wanted);
   void release(Lock& lock, const std::vector<Block*>& blocks);
-  void end_idleness(Block& block);
 
   Driver& driver_;
   const Calls& calls_;
