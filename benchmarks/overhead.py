@@ -1,22 +1,31 @@
-"""What a session and the guard add to stock ONNX Runtime, on the host side."""
+"""What a session adds to stock ONNX Runtime, in the CPU time of the thread that calls it."""
 
 import functools
+import time
 
 import onnxruntime
 
 import ortrocm
 from benchmarks.timing import duration, seconds_per_call
-from tests.measure import inside, stock_session
-from tests.models import chain, minilm, rows
+from tests.measure import inside
+from tests.models import chain, minilm, rows, tokens
 from tests.simulator import clients
+from tests.simulator.build import distribution
 from tests.simulator.driver import Driver
 
+PROVIDER = {"rocm": "ROCMExecutionProvider", "migraphx": "MIGraphXExecutionProvider"}
 CHURN = 20_000
+cpu_seconds_per_call = functools.partial(seconds_per_call, clock=time.thread_time)
 
 
-def compare(name, ours, stock, **repeats):
-    slow, fast = seconds_per_call(ours, stock, **repeats)
-    print(f"{name}: {duration(slow)}; stock: {duration(fast)}; {slow / fast:.2f}x")
+def stock_session(model):
+    return onnxruntime.InferenceSession(model, providers=[PROVIDER[distribution()]])
+
+
+def compare(name, functions, target, **repeats):
+    ours, stock = cpu_seconds_per_call(*functions, **repeats)
+    verdict = f"; target {target}x{', MISSED' * (ours / stock > target)}" if target else ""
+    print(f"{name}: {duration(ours)}; stock: {duration(stock)}; {ours / stock:.2f}x{verdict}")
 
 
 def added_per_allocation(name, session):
@@ -25,7 +34,7 @@ def added_per_allocation(name, session):
         functools.partial(clients.client(library).client_churn, CHURN)
         for library in ("libMIOpen.so.1", "libframework.so")
     ]
-    guarded, bare = inside(session, lambda: seconds_per_call(*churns, calls=1))
+    guarded, bare = inside(session, lambda: cpu_seconds_per_call(*churns, calls=1, rounds=7))
     print(f"{name}: {duration((guarded - bare) / CHURN)} added to a hipMalloc and its hipFree")
 
 
@@ -33,10 +42,15 @@ onnxruntime.set_default_logger_severity(3)
 driver = Driver.attach()
 driver.skip_arithmetic = 1
 makers = (ortrocm.InferenceSession, stock_session)
-compare("creating MiniLM", *(functools.partial(make, minilm()) for make in makers), calls=1)
-for name, outputs in (("run, one node", None), ("the same, with its output named", ["y"])):
-    runs = (functools.partial(make(chain()).run, outputs, rows()) for make in makers)
-    compare(name, *runs, calls=500, rounds=201)
+for name, model, outputs, feed, target, calls in (
+    ("run, one node", chain(), None, rows(), 1.35, 100),
+    ("the same, with its output named", chain(), ["y"], rows(), 1.35, 100),
+    ("run, MiniLM", minilm(), None, tokens(1, 128), 1.3, 10),
+):
+    runs = [functools.partial(make(model).run, outputs, feed) for make in makers]
+    compare(name, runs, target, calls=calls, rounds=301)
+creations = [functools.partial(make, minilm()) for make in makers]
+compare("creating MiniLM", creations, None, calls=1, rounds=7)
 
 for name, reserve in (("guard", False), ("guard, with a reservation", True)):
     session = ortrocm.InferenceSession(chain(256), memory_limit="1GiB", reserve=reserve)

@@ -1,11 +1,15 @@
-import statistics
+import time
 import timeit
 
 
-def seconds_per_call(*functions, calls, rounds=31):
-    """Medians. The functions take turns, so that a change in the machine's speed hits them all."""
-    samples = [[timeit.timeit(f, number=calls) / calls for f in functions] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*samples, strict=True)]
+def seconds_per_call(*functions, calls, rounds=31, clock=time.perf_counter):
+    """Minima, since other work can only add time. The functions take turns, so that a change in
+    the machine's speed hits them all."""
+    samples = [
+        [timeit.timeit(function, number=calls, timer=clock) / calls for function in functions]
+        for _ in range(rounds)
+    ]
+    return [min(column) for column in zip(*samples, strict=True)]
 
 
 def duration(seconds):

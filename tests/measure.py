@@ -53,23 +53,22 @@ class LiveTensors:
         self.library.client_release(pointer)
 
 
-def true_needs(driver, model, feeds):
-    """The peak of live tensor bytes, weights included, during each run."""
-    driver.skip_arithmetic = 1
+def counted_session(model):
+    """A stock session, and the count of its tensors, which all such sessions share."""
     tensors, options = LiveTensors(), onnxruntime.SessionOptions()
     options.enable_mem_pattern = False
     providers = [(ROCM, external_allocator(*tensors.callbacks))]
-    session = onnxruntime.InferenceSession(model, options, providers)
-    found = []
-    for feed in feeds:
-        tensors.peak = tensors.live
-        session.run(None, feed)
-        found.append(tensors.peak)
-    return found
+    return onnxruntime.InferenceSession(model, options, providers), tensors
 
 
 def true_need(driver, model, feeds):
-    return max(true_needs(driver, model, feeds))
+    """The peak of live tensor bytes, weights included."""
+    driver.skip_arithmetic = 1
+    session, tensors = counted_session(model)
+    tensors.peak = tensors.live
+    for feed in feeds:
+        session.run(None, feed)
+    return tensors.peak
 
 
 def inside(session, function):
