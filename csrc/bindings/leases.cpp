@@ -42,14 +42,33 @@ class Leases {
   py::object on_idle_;
 };
 
+// Every run takes two leases, and pybind11's dispatch would cost it more than all else here.
+template <void (Leases::*method)()>
+PyObject* plain_method(PyObject* self, PyObject* const*, Py_ssize_t) {
+  try {
+    (py::handle(self).cast<Leases&>().*method)();
+  } catch (py::error_already_set& error) {
+    error.restore();
+    return nullptr;
+  }
+  Py_RETURN_NONE;
+}
+
+template <void (Leases::*method)()>
+void define_plain(py::handle type, const char* name) {
+  auto* function = reinterpret_cast<void (*)()>(plain_method<method>);
+  static PyMethodDef definition{name, reinterpret_cast<PyCFunction>(function), METH_FASTCALL, ""};
+  type.attr(name) = py::reinterpret_steal<py::object>(
+      PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &definition));
+}
+
 }  // namespace
 
 void bind_leases(py::module_& module) {
-  py::class_<Leases>(module, "Leases")
-      .def(py::init<>())
-      .def("__enter__", &Leases::take)
-      .def("__exit__",
-           [](Leases& leases, py::handle, py::handle, py::handle) { leases.give_back(); })
+  py::class_<Leases> leases(module, "Leases");
+  define_plain<&Leases::take>(leases, "__enter__");
+  define_plain<&Leases::give_back>(leases, "__exit__");
+  leases.def(py::init<>())
       .def("when_idle", &Leases::when_idle)
       .def("forget_other_threads", &Leases::forget_other_threads)
       .def_property_readonly("count", &Leases::count)
