@@ -13,7 +13,9 @@ constexpr size_t kUnrecorded = SIZE_MAX;
 // The pool may exceed its highest need by this share, and a block its tensor.
 constexpr double kSlack = 0.03;
 // While runs overlap, a small one leaves a far larger block to the run that will need it.
-constexpr size_t kLargestSlabRatio = 16;
+constexpr size_t kLargestSlabRatio = 4;
+// And one with this share of its layout's size always takes a slab: each hipFree stalls them all.
+constexpr double kNearlyAsLarge = 0.7;
 
 size_t pages(double size) { return round_up(static_cast<size_t>(size), kPage); }
 
@@ -87,7 +89,7 @@ Pool::Place Pool::place_in_slab(Lock& lock, Call& call, size_t size,
   // The slab waits for the first large tensor, which shows whether the layout holds: a need can
   // depend on an input's values.
   if (as_planned && !call.tried_slab && (planned->size > kSmall || layout.largest <= kSmall))
-    take_slab(lock, call, size < planned->size);
+    take_slab(lock, call, size < planned->size * (call.overlapped ? kNearlyAsLarge : 1));
   if (!call.slab) {
     call.outgrew_layout |= !as_planned;
     return {};
