@@ -134,6 +134,7 @@ void bind_model(py::module_& module) {
              Call call(std::move(model), Call::kRun);
              call.alone = alone;
              call.record.shape.variant = variant;
+             call.record.shape.dimensions.reserve(4 * shapes.size());
              for (py::handle shape : shapes)
                for (py::handle dimension : shape.cast<py::tuple>())
                  call.record.shape.dimensions.push_back(dimension.cast<int64_t>());

@@ -96,6 +96,14 @@ std::shared_ptr<Layout> Layouts::nearest(const Shape& shape) {
   return best;
 }
 
+// The least recently used of those that another covers, since their shapes still get a slab.
+Layouts::List::iterator Layouts::least_useful() {
+  for (auto layout = layouts_.begin(); layout != layouts_.end(); ++layout)
+    for (const auto& other : layouts_)
+      if (other != *layout && other->shape.covers((*layout)->shape)) return layout;
+  return layouts_.begin();
+}
+
 void Layouts::add(Layout record, const Layout* outgrown) {
   // A layout of under half the size stays, so that small runs need not take a large block each.
   auto needless = [&](const std::shared_ptr<Layout>& layout) {
@@ -103,7 +111,7 @@ void Layouts::add(Layout record, const Layout* outgrown) {
            (record.shape.covers(layout->shape) && layout->peak >= record.peak / 2);
   };
   layouts_.erase(std::remove_if(layouts_.begin(), layouts_.end(), needless), layouts_.end());
-  if (layouts_.size() == kMostLayouts) layouts_.erase(layouts_.begin());
+  if (layouts_.size() == kMostLayouts) layouts_.erase(least_useful());
   layouts_.push_back(std::make_shared<Layout>(std::move(record)));
 }
 

@@ -72,7 +72,11 @@ class Layouts {
   size_t count() const { return layouts_.size(); }
 
  private:
-  std::vector<std::shared_ptr<Layout>> layouts_;  // the most recently used last
+  using List = std::vector<std::shared_ptr<Layout>>;
+
+  List::iterator least_useful();
+
+  List layouts_;  // the most recently used last
 };
 
 }  // namespace ortrocm::memory

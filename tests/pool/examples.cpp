@@ -189,6 +189,19 @@ TEST(few_shapes_are_remembered) {
   CHECK(model->account->layouts.count() == Layouts::kMostLayouts);
 }
 
+TEST(the_largest_shape_is_the_last_to_be_forgotten) {
+  Rig rig;
+  auto model = rig.model();
+  Shape largest{0, {500, 500}};
+  CHECK(Run(rig, model, largest.dimensions).chain({100 * kMiB}));
+  for (int64_t width = 1; width < 500; ++width) {
+    Layout small;
+    small.shape = {0, {width, 500 - width}};
+    model->account->layouts.add(small, nullptr);
+  }
+  CHECK(model->account->layouts.covering(largest));
+}
+
 TEST(a_long_loop_is_not_remembered) {
   Rig rig;
   auto model = rig.model();
