@@ -237,10 +237,11 @@ def hardware(session):
 
 
 @nox.session(default=False)
-def benchmarks(session):
+@nox.parametrize("provider", PROVIDERS, ids=PROVIDERS)
+def benchmarks(session, provider):
     """Measures the figures in docs/performance.md. Name some to run only those."""
     require_simulator(session)
-    install(session, "rocm", *GROUPS("benchmarks"))
+    install(session, provider, *GROUPS("benchmarks"))
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 

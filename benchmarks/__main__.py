@@ -6,31 +6,39 @@ import subprocess
 import sys
 
 from tests.simulator import parts
+from tests.simulator.build import distribution
 from tests.simulator.launch import simulated
 
 RELEASES = ("system", "5.7.1", "7.0.2")
-# Each benchmark's runs: a simulated host, and a release of rocm_smi.
+RADEON, INSTINCTS = [("radeon", "system")], [("eight_instincts", "system")]
+# For each build of ONNX Runtime, each benchmark's runs: a simulated host, and a rocm_smi release.
 RUNS = {
-    "probe": list(itertools.product(("radeon", "four_shuffled"), RELEASES)),
-    "overhead": [("radeon", "system")],
-    "memory": [("radeon", "system")],
-    "many_sessions": [("radeon", "system")],
-    "placement": [("eight_instincts", "system")],
-    "scaling": [("eight_instincts", "system")],
+    "rocm": {
+        "memory": RADEON,
+        "overhead": RADEON,
+        "many_models": RADEON,
+        "many_sessions": RADEON,
+        "probe": list(itertools.product(("radeon", "four_shuffled"), RELEASES)),
+        "placement": INSTINCTS,
+        "scaling": INSTINCTS,
+    },
+    "migraphx": {"overhead": RADEON},
 }
 
+known = list(dict.fromkeys(itertools.chain(*RUNS.values())))
 parser = argparse.ArgumentParser()
-parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(RUNS))
-names = parser.parse_args().names or list(RUNS)
-if unknown := set(names) - set(RUNS):
+parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
+names = parser.parse_args().names
+if unknown := set(names) - set(known):
     parser.error(f"no benchmark is called {', '.join(unknown)}")
-for name in names:
-    for host, release in RUNS[name]:
-        if not (library := parts.rocm_smi(release)):
-            print(f"\n{name}: skipped, because the {release} rocm_smi is not installed")
-            continue
-        print(f"\n{name}, on the simulated host {host}, rocm_smi: {release}", flush=True)
+if not (runs := RUNS.get(build := distribution())):
+    parser.error("the benchmarks need onnxruntime-rocm or onnxruntime-migraphx")
+for name in names or runs:
+    if name not in runs:
+        print(f"\n{name}: not for the {build} build of ONNX Runtime")
+    for host, release in runs.get(name, ()):
+        print(f"\n{name}: {build}, the simulated host {host}, rocm_smi {release}", flush=True)
         command = [sys.executable, "-m", f"benchmarks.{name}"]
-        libraries = [] if release == "system" else [library.parent]
+        libraries = [] if release == "system" else [parts.rocm_smi(release).parent]
         with simulated(host, command, libraries=libraries) as process:
             subprocess.run(**process, check=True)

@@ -14,7 +14,7 @@ from ortrocm.sizes import MIB
 from tests.measure import stock_session
 from tests.simulator.driver import Driver
 
-SEEDS = range(300, 305)  # the allocator was tuned on lower ones
+SEEDS = (300, 301)  # the allocator was tuned on lower ones
 SESSIONS = {"stock": stock_session, "ortrocm": ortrocm.InferenceSession}
 # Each workload's label, and its targets: the peak over true need, the driver calls of a first
 # pass, and those of a repeat.

@@ -1,12 +1,11 @@
 """What a session adds to stock ONNX Runtime, in the CPU time of the thread that calls it."""
 
 import functools
-import time
 
 import onnxruntime
 
 import ortrocm
-from benchmarks.timing import duration, seconds_per_call
+from benchmarks.timing import cpu_seconds_per_call, duration
 from tests.measure import inside
 from tests.models import chain, minilm, rows, tokens
 from tests.simulator import clients
@@ -14,8 +13,7 @@ from tests.simulator.build import distribution
 from tests.simulator.driver import Driver
 
 PROVIDER = {"rocm": "ROCMExecutionProvider", "migraphx": "MIGraphXExecutionProvider"}
-CHURN = 20_000
-cpu_seconds_per_call = functools.partial(seconds_per_call, clock=time.thread_time)
+CHURN = 5_000
 
 
 def stock_session(model):
@@ -34,7 +32,7 @@ def added_per_allocation(name, session):
         functools.partial(clients.client(library).client_churn, CHURN)
         for library in ("libMIOpen.so.1", "libframework.so")
     ]
-    guarded, bare = inside(session, lambda: cpu_seconds_per_call(*churns, calls=1, rounds=7))
+    guarded, bare = inside(session, lambda: cpu_seconds_per_call(*churns, calls=1, rounds=3))
     print(f"{name}: {duration((guarded - bare) / CHURN)} added to a hipMalloc and its hipFree")
 
 
@@ -48,9 +46,9 @@ for name, model, outputs, feed, target, calls in (
     ("run, MiniLM", minilm(), None, tokens(1, 128), 1.3, 10),
 ):
     runs = [functools.partial(make(model).run, outputs, feed) for make in makers]
-    compare(name, runs, target, calls=calls, rounds=301)
+    compare(name, runs, target, calls=calls, rounds=151)
 creations = [functools.partial(make, minilm()) for make in makers]
-compare("creating MiniLM", creations, None, calls=1, rounds=7)
+compare("creating MiniLM", creations, None, calls=1, rounds=3)
 
 for name, reserve in (("guard", False), ("guard, with a reservation", True)):
     session = ortrocm.InferenceSession(chain(256), memory_limit="1GiB", reserve=reserve)

@@ -1,15 +1,25 @@
+import statistics
 import time
 import timeit
 
 
-def seconds_per_call(*functions, calls, rounds=31, clock=time.perf_counter):
-    """Minima, since other work can only add time. The functions take turns, so that a change in
-    the machine's speed hits them all."""
-    samples = [
+def _samples(functions, calls, rounds, clock):
+    """The functions take turns, so that a change in the machine's speed hits them all."""
+    turns = [
         [timeit.timeit(function, number=calls, timer=clock) / calls for function in functions]
         for _ in range(rounds)
     ]
-    return [min(column) for column in zip(*samples, strict=True)]
+    return zip(*turns, strict=True)
+
+
+def seconds_per_call(*functions, calls, rounds=31):
+    """Medians of the time that passes."""
+    return list(map(statistics.median, _samples(functions, calls, rounds, time.perf_counter)))
+
+
+def cpu_seconds_per_call(*functions, calls, rounds):
+    """Minima of this thread's CPU time, to which other work on the machine can only add."""
+    return list(map(min, _samples(functions, calls, rounds, time.thread_time)))
 
 
 def duration(seconds):
