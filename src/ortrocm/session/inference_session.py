@@ -99,13 +99,13 @@ class InferenceSession(Stock):  # type: ignore[misc]
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
 
     def run(self, output_names: Any, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
-        return self.__run(Stock.run, output_names, input_feed, run_options)
+        return self.__run(LoadedModel.run, output_names, input_feed, run_options)
 
     def run_with_ort_values(
         self, output_names: Any, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
     ) -> Any:
         return self.__run(
-            Stock.run_with_ort_values, output_names, input_dict_ort_values, run_options
+            LoadedModel.run_with_ort_values, output_names, input_dict_ort_values, run_options
         )
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
@@ -148,7 +148,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
         )
         # Stock runs them on its intra-op pool, of which the caller's thread counts as one.
         threads = max((self._sess_options.intra_op_num_threads or os.cpu_count() or 1) - 1, 1)
-        job = (lambda: self.__run(Stock.run, *arguments), callback, user_data)
+        job = (lambda: self.__run(LoadedModel.run, *arguments), callback, user_data)
         self._lifecycle.async_runs.start(job, threads)
 
     def end_profiling(self) -> Any:

@@ -34,7 +34,7 @@ class Dependant(Protocol):
 class LoadedModel:
     """Use it only `with model.leases`, and then only if it is not `retired`.
 
-    `stock` is ONNX Runtime's own session object, so every call is stock's own method.
+    `stock` is ONNX Runtime's own session object. Calls go to its methods; see `run` for one.
     `account` and `memory` are None on a provider that ortrocm does not manage.
     """
 
@@ -57,6 +57,21 @@ class LoadedModel:
         self.retired = False
         self.exposed = False  # the program has been handed the native session
         self.dependants: weakref.WeakSet[Dependant] = weakref.WeakSet()
+        # Only where ortrocm has turned stock's fallback off, and knows what else its `run` does.
+        self._inputs: frozenset[str] | None = None
+        if memory:
+            with contextlib.suppress(UnicodeDecodeError):
+                self._outputs = [output.name for output in stock._outputs_meta]
+                self._inputs = frozenset(argument.name for argument in stock._inputs_meta)
+
+    def run(self, output_names: Any, feed: Any, run_options: Any) -> Any:
+        """Stock's own lists these names anew each time, which is a fifth of a small run."""
+        if self._inputs and self._inputs.issubset(feed.keys()):
+            return self.stock._sess.run(output_names or self._outputs, feed, run_options)
+        return Stock.run(self.stock, output_names, feed, run_options)
+
+    def run_with_ort_values(self, output_names: Any, feed: Any, run_options: Any) -> Any:
+        return Stock.run_with_ort_values(self.stock, output_names, feed, run_options)
 
     def attributes(self) -> dict[str, Any]:
         """What ONNX Runtime's session keeps of its model, less all that keeps the model alive."""

@@ -26,6 +26,8 @@ class Detached:
                 self._fields[name] = str(original) if name == "__str__" else getattr(original, name)
             except UnicodeDecodeError as error:  # as in stock, only whoever reads it is told
                 self._fields[name] = error.with_traceback(None)
+        # Every run reads `name`, and __getattr__ is slow. Text cannot be changed, so needs no copy.
+        vars(self).update((k, v) for k, v in self._fields.items() if type(v) is str and k[0] != "_")
 
     def __getattr__(self, name: str) -> Any:
         if name not in (fields := vars(self).get("_fields", {})):

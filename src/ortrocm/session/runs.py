@@ -20,8 +20,12 @@ def run_feed(
     feed: Mapping[str, Any],
     run_options: Any,
 ) -> Any:
-    shapes = [value.shape if type(value) is ndarray else shape_of(value) for value in feed.values()]
-    return run(model, alone, method, (model.stock, output_names, feed), run_options, 0, shapes)
+    shapes = []
+    for value in feed.values():  # before Python 3.12 a comprehension costs a call
+        shapes.append(value.shape if type(value) is ndarray else shape_of(value))
+    if run_options is None and (memory := model.memory) and not model.weights_in_place:
+        return memory.run(method, (model, output_names, feed, None), 0, shapes, alone, True)
+    return run(model, alone, method, (model, output_names, feed), run_options, 0, shapes)
 
 
 def run(
