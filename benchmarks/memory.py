@@ -69,8 +69,7 @@ def draw(medians, path):
         places = [row + shift for row in range(len(medians))]
         ratios = [row[name] for row in medians.values()]
         bars = axes.barh(places, ratios, 0.4, color=color, label=label)
-        for text in axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8):
-            text.set_x(text.get_position()[0] + 8 * (min(1, text.xy[0]) < 0.99))  # clear of 1x
+        axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
     axes.axvline(1, color="black", linestyle=":", linewidth=1, label="true need")
     axes.set_yticks(range(len(medians)), list(medians))
     axes.set(xlabel="Peak GPU memory held, over true need", ylim=(len(medians) - 0.4, -0.6))
