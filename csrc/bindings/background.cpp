@@ -8,7 +8,6 @@
 #include <system_error>
 #include <thread>
 
-#include "../query/hip.h"
 #include "bindings.h"
 
 namespace ortrocm::background {
@@ -64,7 +63,7 @@ void stop() {
 
 }  // namespace
 
-bool post(Clock::time_point due, std::function<void()> job) {
+bool post(const Hip& hip, Clock::time_point due, std::function<void()> job) {
   Queue& jobs = queue();
   if (jobs.process != getpid()) return false;
   std::lock_guard lock(jobs.mutex);
@@ -75,7 +74,12 @@ bool post(Clock::time_point due, std::function<void()> job) {
     return false;
   }
   jobs.served = true;
-  auto entry = jobs.jobs.emplace(due, std::move(job));
+  auto entry = jobs.jobs.emplace(due, [&hip, job = std::move(job)] {
+    // The program does not know of this thread, so its hipFree must not spoil a graph capture.
+    int mode = hip_api::kCaptureModeRelaxed;
+    if (auto* exchange = hip.functions().exchange_capture_mode) exchange(&mode);
+    job();
+  });
   if (entry == jobs.jobs.begin()) jobs.changed.notify_all();
   return true;
 }
@@ -89,12 +93,7 @@ void bind_background(py::module_& module) {
   module.def("call_later", [](const Hip& hip, double seconds, py::function function) {
     auto delay =
         std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
-    return background::post(Clock::now() + delay, [&hip, function] {
-      // The program does not know of this thread, so its hipFree must not spoil a graph capture.
-      int mode = hip_api::kCaptureModeRelaxed;
-      if (auto* exchange = hip.functions().exchange_capture_mode) exchange(&mode);
-      function();
-    });
+    return background::post(hip, Clock::now() + delay, [function] { function(); });
   });
   module.def("stop_background", background::stop, WithoutGil());
 }

@@ -7,11 +7,13 @@
 #include <chrono>
 #include <functional>
 
+#include "../query/hip.h"
+
 namespace ortrocm::background {
 
 using Clock = std::chrono::steady_clock;
 
 // The job is called, and destroyed, with the GIL. False if it never will be, as once Python exits.
-bool post(Clock::time_point due, std::function<void()> job);
+bool post(const Hip& hip, Clock::time_point due, std::function<void()> job);
 
 }  // namespace ortrocm::background

@@ -1,6 +1,10 @@
 #include "hip_driver.h"
 
+#include <condition_variable>
+#include <mutex>
+
 #include "../hooks/current_call.h"
+#include "background.h"
 #include "bindings.h"
 
 namespace ortrocm {
@@ -56,6 +60,29 @@ std::optional<uint64_t> HipDriver::free_bytes() {
   } catch (const Failure&) {
   }
   return hip_answers ? std::optional(reported.free) : std::nullopt;
+}
+
+// This thread may hold a kernel's or an arena's mutex, for which the holder of the GIL is waiting.
+// So it never asks for the GIL itself, and waits only so long for the thread that does.
+bool HipDriver::evict(uint64_t bytes) {
+  constexpr std::chrono::seconds kPatience(5);
+  if (!Py_IsInitialized() || PyGILState_Check()) return false;
+  struct Outcome {
+    std::mutex mutex;
+    std::condition_variable known;
+    std::optional<bool> evicted;
+  };
+  auto outcome = std::make_shared<Outcome>();
+  auto job = [this, bytes, outcome] {
+    bool evicted = evictor && evictor(bytes);
+    std::lock_guard lock(outcome->mutex);
+    outcome->evicted = evicted;
+    outcome->known.notify_all();
+  };
+  if (!background::post(hip, background::Clock::now(), job)) return false;
+  std::unique_lock lock(outcome->mutex);
+  outcome->known.wait_for(lock, kPatience, [&] { return outcome->evicted.has_value(); });
+  return outcome->evicted.value_or(false);
 }
 
 // hipFree waits for every stream's host callbacks, which may want the GIL. But a library that has

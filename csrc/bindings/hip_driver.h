@@ -18,10 +18,12 @@ class HipDriver : public memory::Driver {
   void free(void* pointer) override;
   bool synchronize() override;
   std::optional<uint64_t> free_bytes() override;
+  bool evict(uint64_t bytes) override;
   void blocking(const std::function<void()>& work) override;
 
   const Hip hip;
   const int ordinal;
+  std::function<bool(uint64_t)> evictor;  // the GIL guards it
 
  private:
   template <class Work>

@@ -80,6 +80,12 @@ void bind_gpu(py::module_& module) {
              Lock lock;
              gpu.supply.reservation = bytes;
            })
+      .def("set_evictor",
+           [](Gpu& gpu, py::function evict) {
+             static_cast<HipDriver&>(gpu.driver()).evictor = [evict](uint64_t bytes) {
+               return evict(bytes).cast<bool>();
+             };
+           })
       .def("trim", &Gpu::trim, py::arg("account"), py::arg("closing") = false)
       .def("room", &Gpu::room, WithoutGil());
 }
@@ -97,6 +103,7 @@ void bind_account(py::module_& module) {
              account.courtesy = {largest_headroom, share, [=] { return bookings.outstanding(); }};
            })
       .def_property_readonly("held", locked<Account>([](auto& a) { return a.reserved; }))
+      .def_property_readonly("in_use", locked<Account>([](auto& a) { return a.reserved - a.idle; }))
       .def_property_readonly("peak", locked<Account>([](auto& a) { return a.peak; }));
 
   py::class_<Refusal> refusal(module, "Refusal");

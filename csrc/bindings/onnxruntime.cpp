@@ -1,11 +1,15 @@
 // What ONNX Runtime's C API can do and its Python module cannot: take an allocator of ours, and
 // copy a SessionOptions. memory/c_api.py checks the premises of this file before it uses it.
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <atomic>
 
 #include "../hooks/current_call.h"
 #include "../hooks/placement.h"
 #include "../memory/gpu.h"
 #include "../memory/ort_api.h"
+#include "background.h"
 #include "bindings.h"
 #include "hip_driver.h"
 
@@ -79,8 +83,8 @@ class PoolAllocator : ort_api::Allocator {
     return gpu_.allocate(hooks::current_call, size, scratch);
   }
 
-  // hipFree waits for the GPU, so it has no place in a destructor that may run anywhere. Python's
-  // main thread does it, between two statements.
+  // hipFree waits for the GPU, so it has no place in a destructor that may run anywhere. The main
+  // thread does it between two statements. It may be asleep for good, so others do not count on it.
   void give(void* pointer) {
     if (!pointer || !gpu_.free(hooks::current_call, pointer)) return;
     if (!Py_IsInitialized() || sweep_is_due_.exchange(true)) return;
@@ -90,7 +94,11 @@ class PoolAllocator : ort_api::Allocator {
       self->gpu_.sweep();
       return 0;
     };
-    if (Py_AddPendingCall(sweep, this) != 0) sweep_is_due_ = false;
+    const Hip& hip = static_cast<HipDriver&>(gpu_.driver()).hip;
+    bool posted = syscall(SYS_gettid) == getpid()
+                      ? Py_AddPendingCall(sweep, this) == 0
+                      : background::post(hip, background::Clock::now(), [=] { sweep(this); });
+    if (!posted) sweep_is_due_ = false;
   }
 
   static inline thread_local bool takes_host_memory_ = false;

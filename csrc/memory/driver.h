@@ -29,6 +29,9 @@ class Driver {
   // Empty if no source can tell.
   virtual std::optional<uint64_t> free_bytes() = 0;
 
+  // Has the process's idle models unloaded, if together they hold this much. True if any was.
+  virtual bool evict(uint64_t) { return false; }
+
   // Runs work that may wait for other threads, and lets those threads have the GIL meanwhile.
   virtual void blocking(const std::function<void()>& work) { work(); }
 };

@@ -25,6 +25,7 @@ bool Gpu::begin(Call& call, bool nested) {
   Lock lock;
   Model& model = *call.model;
   call.id = ++last_id_;
+  if (call.kind != Call::kCopy) call.account().closed = false;
   calls_.push_back(&call);
   if (call.kind == Call::kRun && model.pooled && !call.alone) {
     Layouts& layouts = call.account().layouts;

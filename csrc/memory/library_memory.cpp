@@ -11,6 +11,7 @@ int LibraryMemory::allocate(Lock& lock, Call& call, void** pointer, size_t size,
   Account& account = call.account();
   uint64_t charge = round_up(std::min<uint64_t>(size, kUnlimited / 4), kPage);
   Grant grant = supply.book(lock, account, charge, allocate);
+  while (supply.evict_for(lock, call, grant)) grant = supply.book(lock, account, charge, allocate);
   if (grant.refusal) grant.refusal->requested = size;
   call.set_refusal(grant.refusal);
   if (grant.status != hip_api::kSuccess) return grant.status;

@@ -1,6 +1,7 @@
 #include "pool.h"
 
 #include <string>
+#include <tuple>
 
 namespace ortrocm::memory {
 namespace {
@@ -188,6 +189,8 @@ Block* Pool::grow(Lock& lock, Call& call, size_t least, size_t preferred) {
   if (preferred > pages(least))
     if (Block* block = try_growing(lock, call, preferred).first) return block;
   auto [block, grant] = try_growing(lock, call, pages(least));
+  while (supply_.evict_for(lock, call, grant))
+    std::tie(block, grant) = try_growing(lock, call, pages(least));
   if (block) return block;
   if (!grant.refusal)
     throw AllocationError("hipMalloc failed with HIP error " + std::to_string(grant.status));

@@ -83,6 +83,14 @@ uint64_t Supply::shared_room(Lock& lock, const Account& account) {
   return std::min(process_room(), free + idle_bytes_);
 }
 
+// A load or a bind holds the GIL, and can simply be tried again. A refused run loses its model.
+bool Supply::evict_for(Lock& lock, const Call& call, const Grant& grant) {
+  if (call.kind != Call::kRun || !grant.refusal || grant.refusal->cause == Refusal::kSessionLimit)
+    return false;
+  uint64_t missing = less(grant.refusal->requested, shared_room(lock, call.account()));
+  return missing && lock.released([&] { return driver_.evict(missing); });
+}
+
 std::pair<Block*, Grant> Supply::new_block(Lock& lock, const Call& call, size_t size) {
   void* pointer = nullptr;
   Account& account = call.account();

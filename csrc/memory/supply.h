@@ -32,6 +32,9 @@ class Supply {
   Grant book(Lock& lock, Account& account, uint64_t size, const std::function<int()>& allocate);
   void refund(Account& account, uint64_t size);
 
+  // After a request that a run cannot do without has been refused. True if it is worth repeating.
+  bool evict_for(Lock& lock, const Call& call, const Grant& grant);
+
   // The block, if the grant is a success.
   std::pair<Block*, Grant> new_block(Lock& lock, const Call& call, size_t size);
 

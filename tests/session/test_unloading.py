@@ -228,14 +228,42 @@ def test_threads_take_turns_with_more_models_than_fit(driver, tmp_path):
     in_threads(serve, 4)
 
 
-@builds("rocm")
+@amd_builds
+@sanitized
 @host("radeon")
-def test_memory_goes_back_after_a_failed_run(driver, monkeypatch):
+def test_a_run_takes_an_idle_models_memory_without_losing_its_own_model(driver, tmp_path):
+    driver.handle_workspace = 0
+    ortrocm.set_process_limit(60 * MIB)
+    neighbours = list(wide_models(3, tmp_path))
+    for neighbour in neighbours:
+        run(neighbour, X)
+    path = tmp_path / "in use.onnx"
+    path.write_bytes(shifting(1))
+    session = ortrocm.InferenceSession(path)
+    path.write_bytes(b"")  # so that it cannot be loaded again
+    assert_shifted(run(session, numbers(8)), numbers(8), 1)
+    assert (neighbours[0].loaded, neighbours[2].loaded) == (False, True)
+
+
+@builds("rocm")
+@sanitized
+@host("radeon")
+def test_memory_goes_back_after_a_failed_run_or_when_an_output_is_dropped(driver, monkeypatch):
     monkeypatch.setattr(idle, "TRIM_AFTER", 0.2)
     driver.handle_workspace, driver.skip_arithmetic = 0, True
     session = ortrocm.InferenceSession(shifting(1), memory_limit=30 * MIB)
     with pytest.raises(ortrocm.OutOfMemoryError):
         run(session, numbers(20))
+    eventually(lambda: session.memory_usage().held == 0)
+
+    bindings = [session.io_binding()]
+    bindings[0].bind_cpu_input("x", numbers(8))
+    bindings[0].bind_output("y", "cuda")
+    session.run_with_iobinding(bindings[0])
+    session.unload()
+    time.sleep(0.5)  # past the last timer
+    assert session.memory_usage().held >= 8 * MIB
+    in_threads(lambda _: bindings.clear(), 1)
     eventually(lambda: session.memory_usage().held == 0)
 
 

@@ -41,8 +41,7 @@ class SessionAccount:
 
     def most_now(self) -> int:
         """The most that it could hold at this moment."""
-        self.trim()  # or its idle blocks would count both as held and as room
-        return self._account.held + self.room()
+        return self._account.in_use + self.room()
 
     def lowest_cap(self) -> int | None:
         """Its own limit, or the process's if that is lower."""
@@ -52,11 +51,15 @@ class SessionAccount:
         """Its lowest cap; with none, the most that the GPU would let it hold at this moment."""
         if (cap := self.lowest_cap()) or not self._takes_what_is_free:
             return cap
-        return min(self._account.held + self.room(), self.total or 0)
+        return min(self.most_now(), self.total or 0)
 
     def trim(self) -> None:
         self.gpu_memory.trim(self._account)
 
-    def close(self) -> None:
+    def rest(self) -> None:
+        """Trims, and until the next run also gives back whatever the program frees later."""
         self.gpu_memory.trim(self._account, closing=True)
+
+    def close(self) -> None:
+        self.rest()
         self.admission.release()

@@ -1,8 +1,10 @@
 """Unloads the process's idle models, least recently used first, for one that is short of memory."""
 
+import functools
 import time
 
 from ortrocm._native import Refusal
+from ortrocm.memory.account import SessionAccount
 from ortrocm.memory.out_of_memory import Shortage
 from ortrocm.session import registry
 from ortrocm.session.registry import Entry
@@ -11,6 +13,11 @@ from ortrocm.session.registry import Entry
 _PATIENCE, _POLL = 5, 0.002
 # The driver can refuse what seems to fit, so room that merely appears earns only so many tries.
 _MOST_SPARE_TRIES = 20
+
+
+def enable(account: SessionAccount) -> None:
+    """Lets a run's allocation evict, before it is refused."""
+    account.gpu_memory.set_evictor(functools.partial(evict, account.device.index))
 
 
 def make_room_to_load(session: Entry, weights: int) -> None:

@@ -51,6 +51,7 @@ class GpuOwner(Owner):
         self._unloading = Unloading(recipe)
         self._timers = idle.timers(self, unload_after)
         self.record = registry.add(self)
+        eviction.enable(self.account)
         try:
             self._model = self._load()
             self.attributes = self._model.attributes()
@@ -102,7 +103,7 @@ class GpuOwner(Owner):
         if not self.calls.mine:  # as in a signal handler
             leaving = list(self._retired)
             wait_until(lambda: all(model.freed for model in leaving))
-        self.account.trim()
+        self.account.rest()
 
     def unload_if_idle(self, reason: str) -> bool:
         """A call that arrives meanwhile keeps the model for as long as it lasts."""
@@ -114,7 +115,7 @@ class GpuOwner(Owner):
             return False
         self._unloading.was_automatic()
         self._unload(model, reason)
-        self.account.trim()
+        self.account.rest()
         return True
 
     def unloading_obstacle(self) -> str | None:
@@ -139,6 +140,7 @@ class GpuOwner(Owner):
             with self.calls:
                 if self.open:
                     self.trim()
+                    self.account.rest()
 
     def remember(self, method: str, *arguments: Any) -> None:
         if method == "end_profiling":
