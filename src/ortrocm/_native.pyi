@@ -81,6 +81,7 @@ def install_hip_hooks(
 class Account:
     held: int
     peak: int
+    in_use: int  # what is held, less idle blocks
     def __init__(self, limit: int | None, has_booking: bool, /) -> None: ...
     def leave_room(self, largest_headroom: int, share: float, bookings: Bookings, /) -> None: ...
 

@@ -1,10 +1,12 @@
 """Which allocator a session gets, and what it says about its decisions."""
 
+import ctypes
 import logging
 import pickle
 import threading
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -12,8 +14,10 @@ import ortrocm
 from ortrocm.sizes import MIB
 from tests.differential import models
 from tests.faults.support import options_with
+from tests.measure import inside
 from tests.models import chain, mebibytes, rows
-from tests.support import AMD, ROCM, amd_builds, builds, host
+from tests.simulator import clients
+from tests.support import AMD, ROCM, amd_builds, builds, host, in_threads
 
 pytestmark = host("radeon")
 SHRINK = "memory.enable_memory_arena_shrinkage"
@@ -63,6 +67,15 @@ def test_where_the_stream_rule_may_break_the_arena_is_kept(tmp_path):
     assert "captured graph" in line(enable_hip_graph=1)
     assert "null stream" in line(tunable_op_enable=1)
     assert "arena_extend_strategy" in line(arena_extend_strategy="kSameAsRequested")
+    stream = ctypes.c_void_p()
+    assert clients.hip().hipStreamCreate(ctypes.byref(stream)) == 0
+    assert "caller's stream" in line(has_user_compute_stream=1, user_compute_stream=stream.value)
+    partitioned = options_with()
+    partitioned.add_session_config_entry("session.node_partition_config_file", f"{tmp_path}/p")
+    assert "several streams" in line(options=partitioned)
+    tuned = onnx.load_from_string(chain())
+    tuned.metadata_props.add(key="tuning_results", value="[]")
+    assert "tuning results" in line(tuned.SerializeToString())
     reported = ortrocm.InferenceSession(chain()).get_provider_options()[ROCM]
     assert line(**reported) == "allocator: ortrocm"
 
@@ -154,3 +167,10 @@ def test_the_native_session_still_runs_when_it_is_used_directly(driver):
         for _ in range(3):
             np.testing.assert_array_equal(session._sess.run(["y"], rows(), None)[0], rows()["x"])
     assert (driver.gpu.allocated, driver.bad_frees) == (0, 0)
+
+
+@builds("rocm")
+def test_threads_overlap_as_on_stock():
+    """Each run waits, inside its call, until all are inside theirs."""
+    session, everybody = ortrocm.InferenceSession(chain(256)), threading.Barrier(3, timeout=20)
+    assert sorted(in_threads(lambda _: inside(session, everybody.wait), 3)) == [0, 1, 2]

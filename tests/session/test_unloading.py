@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 import threading
 import time
 import warnings
@@ -13,6 +14,7 @@ from onnx import TensorProto, helper
 
 import ortrocm
 from ortrocm.session import idle, model_source
+from tests import support
 from tests.differential.models import save_with_external_weights, shifting
 from tests.faults.support import (
     assert_shifted,
@@ -24,7 +26,7 @@ from tests.faults.support import (
 )
 from tests.models import model
 from tests.simulator.hosts import GIB, MIB
-from tests.support import AMD, CPU, ROCM, amd_builds, builds, host, in_threads, python, sanitized
+from tests.support import AMD, CPU, ROCM, amd_builds, builds, host, in_threads, sanitized
 
 WIDTH = 2048  # one layer's weights take 16 MiB
 X = np.arange(WIDTH, dtype=np.float32)[None]
@@ -304,7 +306,7 @@ def test_nothing_is_unloaded_in_vain(driver, tmp_path):
 @host("radeon")
 def test_a_program_ends_while_timers_run():
     program = """
-import atexit, threading, ortrocm
+import atexit, sys, threading, ortrocm
 from tests.models import chain, rows
 atexit.register(lambda: print(sessions[0].run(None, rows())[0].sum()))
 sessions = [ortrocm.InferenceSession(chain(), unload_after=n) for n in (0, 0.001, 3600)]
@@ -312,8 +314,10 @@ for session in sessions:
     session.run(None, rows())
 for thread in threading.enumerate()[1:]:
     thread.join()
+sys.excepthook = lambda *error: sessions  # they now outlive the builtins
 """
-    assert python(program) == "496.0\n"
+    result = support.run(sys.executable, "-c", program)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "496.0\n", "")
 
 
 def test_a_cpu_session_has_nothing_to_unload():

@@ -25,7 +25,8 @@ _ARENA_BACKOFF = 0.9
 # With the guard off nothing sees the arena's requests, and its own words are all there is.
 _UNGUARDED = re.compile(r"is smaller than requested bytes of (\d+)|HIP failure 2\b")
 _CAUSES = {
-    Refusal.Cause.SESSION_LIMIT: "The session's limit leaves too little.",
+    Refusal.Cause.SESSION_LIMIT: "The session's limit leaves too little. It counts the "
+    "workspaces of BLAS and MIOpen too.",
     Refusal.Cause.PROCESS_LIMIT: "The process limit leaves too little.",
     Refusal.Cause.GPU_FULL: "The GPU has too little free, after the headroom and reservations.",
 }
