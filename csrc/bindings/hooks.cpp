@@ -1,5 +1,6 @@
 #include "../hooks/hip_hooks.h"
 #include "bindings.h"
+#include "migraphx.h"
 
 namespace ortrocm {
 
@@ -18,6 +19,7 @@ void bind_hooks(py::module_& module) {
         return install(hip, std::move(setup));
       },
       WithoutGil());
+  bind_migraphx(module);
 }
 
 }  // namespace ortrocm

@@ -25,6 +25,12 @@ std::vector<LoadedLibrary> LoadedLibrary::all() {
   return libraries;
 }
 
+LoadedLibrary LoadedLibrary::at(const std::string& path) {
+  for (auto& library : all())
+    if (library.path() == path && library.pin()) return library;
+  throw Failure(path + " is not loaded");
+}
+
 uint64_t LoadedLibrary::generation() {
   uint64_t changes = 0;
   auto read = [](dl_phdr_info* info, size_t, void* out) {
@@ -37,6 +43,37 @@ uint64_t LoadedLibrary::generation() {
 
 std::string_view LoadedLibrary::file_name() const {
   return std::string_view(path_).substr(path_.rfind('/') + 1);
+}
+
+std::vector<std::string_view> LoadedLibrary::image() const {
+  std::vector<std::string_view> parts;
+  for (const auto& segment : segments_)
+    if (segment.p_type == PT_LOAD && (segment.p_flags & (PF_R | PF_W)) == PF_R)
+      parts.emplace_back(reinterpret_cast<const char*>(base_ + segment.p_vaddr), segment.p_filesz);
+  return parts;
+}
+
+std::vector<std::string> LoadedLibrary::needs() const {
+  std::vector<std::string> paths;
+  auto* names = reinterpret_cast<const char*>(dynamic_table(DT_STRTAB));
+  for (uintptr_t name : dynamic_entries(DT_NEEDED)) {
+    link_map* map = nullptr;
+    void* handle = dlopen(names + name, RTLD_LAZY | RTLD_NOLOAD);
+    if (handle && dlinfo(handle, RTLD_DI_LINKMAP, &map) == 0) paths.push_back(map->l_name);
+  }
+  return paths;
+}
+
+std::vector<std::string> LoadedLibrary::imports(std::string_view prefix) const {
+  std::vector<std::string> names;
+  for (auto [name, slot] : import_table())
+    if (std::string_view(name).substr(0, prefix.size()) == prefix) names.push_back(name);
+  return names;
+}
+
+void* LoadedLibrary::definition_of(const char* function) const {
+  void* global = global_symbol(function);
+  return global ? global : loaded_symbol(path_.c_str(), function);
 }
 
 void* LoadedLibrary::target_of(const char* function) const {
@@ -77,28 +114,43 @@ void LoadedLibrary::store(void** place, void* value) const {
 // Waits until another thread has finished loading the library, and keeps it loaded.
 void* LoadedLibrary::pin() const { return dlopen(path_.c_str(), RTLD_LAZY | RTLD_NOLOAD); }
 
-std::vector<void**> LoadedLibrary::slots(const char* function) const {
-  if (!pin()) return {};
-  uintptr_t tags[DT_JMPREL + 1] = {};
+std::vector<uintptr_t> LoadedLibrary::dynamic_entries(int tag) const {
+  std::vector<uintptr_t> values;
   for (const auto& segment : segments_) {
     if (segment.p_type != PT_DYNAMIC) continue;
     for (auto* entry = reinterpret_cast<ElfW(Dyn)*>(base_ + segment.p_vaddr); entry->d_tag; ++entry)
-      if (entry->d_tag > 0 && entry->d_tag <= DT_JMPREL) tags[entry->d_tag] = entry->d_un.d_val;
+      if (entry->d_tag == tag) values.push_back(entry->d_un.d_val);
   }
-  // glibc adds the load address to these entries, unless the segment is read-only.
-  auto address = [&](int tag) { return tags[tag] < base_ ? base_ + tags[tag] : tags[tag]; };
-  auto* symbols = reinterpret_cast<const ElfW(Sym)*>(address(DT_SYMTAB));
-  auto* names = reinterpret_cast<const char*>(address(DT_STRTAB));
+  return values;
+}
 
+// glibc adds the load address to these entries, unless the segment is read-only.
+uintptr_t LoadedLibrary::dynamic_table(int tag) const {
+  for (uintptr_t value : dynamic_entries(tag)) return value < base_ ? base_ + value : value;
+  return 0;
+}
+
+std::vector<void**> LoadedLibrary::slots(const char* function) const {
   std::vector<void**> found;
+  for (auto [name, slot] : import_table())
+    if (!strcmp(name, function)) found.push_back(slot);
+  return found;
+}
+
+std::vector<std::pair<const char*, void**>> LoadedLibrary::import_table() const {
+  if (!pin()) return {};
+  auto* symbols = reinterpret_cast<const ElfW(Sym)*>(dynamic_table(DT_SYMTAB));
+  auto* names = reinterpret_cast<const char*>(dynamic_table(DT_STRTAB));
+
+  std::vector<std::pair<const char*, void**>> found;
   for (auto [table, size] : {std::pair{DT_JMPREL, DT_PLTRELSZ}, std::pair{DT_RELA, DT_RELASZ}}) {
-    auto* entries = reinterpret_cast<const ElfW(Rela)*>(address(table));
-    for (size_t i = 0; i < tags[size] / sizeof *entries; ++i) {
+    auto* entries = reinterpret_cast<const ElfW(Rela)*>(dynamic_table(table));
+    auto bytes = dynamic_entries(size);
+    for (size_t i = 0; !bytes.empty() && i < bytes[0] / sizeof *entries; ++i) {
       const auto& symbol = symbols[ELF64_R_SYM(entries[i].r_info)];
       auto* slot = reinterpret_cast<void**>(base_ + entries[i].r_offset);
-      if (symbol.st_name && symbol.st_shndx == SHN_UNDEF &&
-          !strcmp(names + symbol.st_name, function) && in_segment(PT_LOAD, PF_W, slot))
-        found.push_back(slot);
+      if (symbol.st_name && symbol.st_shndx == SHN_UNDEF && in_segment(PT_LOAD, PF_W, slot))
+        found.emplace_back(names + symbol.st_name, slot);
     }
   }
   return found;
@@ -106,10 +158,8 @@ std::vector<void**> LoadedLibrary::slots(const char* function) const {
 
 void* LoadedLibrary::target_in(void** slot, const char* function) const {
   void* target = __atomic_load_n(slot, __ATOMIC_ACQUIRE);
-  if (!in_segment(PT_LOAD, PF_X, target)) return target;
-  // A lazy slot points back into its library until the first call. Search as the loader will.
-  void* global = global_symbol(function);
-  return global ? global : loaded_symbol(path_.c_str(), function);
+  // A lazy slot points back into its library until the first call.
+  return in_segment(PT_LOAD, PF_X, target) ? definition_of(function) : target;
 }
 
 bool LoadedLibrary::in_segment(uint32_t type, uint32_t flags, const void* address) const {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace ortrocm {
@@ -15,12 +16,25 @@ namespace ortrocm {
 class LoadedLibrary {
  public:
   static std::vector<LoadedLibrary> all();
+  static LoadedLibrary at(const std::string& path);  // as `path()` gives it; else it throws
 
   // Changes whenever a library is loaded or unloaded.
   static uint64_t generation();
 
   const std::string& path() const { return path_; }
   std::string_view file_name() const;
+
+  // Its code and constants, as they were loaded. The file may have been replaced since.
+  std::vector<std::string_view> image() const;
+
+  // The paths of the libraries that it is linked to.
+  std::vector<std::string> needs() const;
+
+  // The functions that it imports, of those whose names start so.
+  std::vector<std::string> imports(std::string_view prefix) const;
+
+  // The function that the loader would bind it to, whether or not it imports it; or null.
+  void* definition_of(const char* function) const;
 
   // Where this library's calls to an imported function go; null if it does not import it.
   void* target_of(const char* function) const;
@@ -35,6 +49,9 @@ class LoadedLibrary {
  private:
   explicit LoadedLibrary(const dl_phdr_info& info);
   void* pin() const;
+  std::vector<uintptr_t> dynamic_entries(int tag) const;
+  uintptr_t dynamic_table(int tag) const;
+  std::vector<std::pair<const char*, void**>> import_table() const;
   std::vector<void**> slots(const char* function) const;
   void* target_in(void** slot, const char* function) const;
   void store(void** place, void* value) const;

@@ -77,6 +77,9 @@ def simulated(
         search_path = [*libraries, *([rocm, parts.rocm_smi().parent] if hip else [])]
         environment = {
             **{name: value for name, value in os.environ.items() if not _is_setting(name)},
+            # Each host has a compile cache of its own. Downloaded models stay where they are.
+            "XDG_CACHE_HOME": str(root / "cache"),
+            "HF_HOME": os.environ.get("HF_HOME") or str(_cache_home() / "huggingface"),
             "LD_LIBRARY_PATH": ":".join(map(str, search_path)),
             "ROCM_PARTS": str(parts.FOLDER),
             "SIMULATED_HOST": host,
@@ -96,5 +99,10 @@ def _kernel_driver_variables(version):
     return {"LD_PRELOAD": str(kernel_driver()), "SIMULATED_KFD_MINOR": match[1]}
 
 
+def _cache_home():
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
 def _is_setting(name):
-    return name.startswith(("ORTROCM_", "ROCM_", "HSA_")) or name.endswith("_VISIBLE_DEVICES")
+    prefixes = ("ORTROCM_", "ROCM_", "HSA_", "ORT_MIGRAPHX_")
+    return name.startswith(prefixes) or name.endswith("_VISIBLE_DEVICES")

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ortrocm.cli import bench, devices, doctor, metrics, run
+from ortrocm.cli import bench, cache, compile, devices, doctor, metrics, run
 from ortrocm.errors import OrtRocmError
 
 
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--version", action="version", version=importlib.metadata.version("ortrocm")
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (devices, bench, doctor, run, metrics):
+    for command in (devices, bench, compile, cache, doctor, run, metrics):
         summary = (command.__doc__ or "").partition("\n")[0]
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=summary, description=summary)

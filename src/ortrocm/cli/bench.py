@@ -13,6 +13,7 @@ from typing import Any
 from ortrocm.cli import bench_pool, bench_timing
 from ortrocm.errors import OrtRocmError, ProviderError
 from ortrocm.memory.plan import Plan
+from ortrocm.providers.compiler import Compiler
 from ortrocm.session import session_class
 from ortrocm.sizes import MIB, format_size
 
@@ -22,14 +23,7 @@ _LIMIT_MARGIN = 1.15
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="default: a small built-in one")
-    parser.add_argument(
-        "--shape",
-        action="append",
-        default=[],
-        type=_shape,
-        metavar="NAME=1x128",
-        help="an input's shape; dimensions left open are 1",
-    )
+    add_shape_argument(parser, "an input's shape")
     parser.add_argument("--memory-limit", help='such as 6GiB, 50%%, "auto" or "none"')
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--device", help='an index, PCI address or UUID, or "auto"')
@@ -39,6 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--allocator", metavar="NAME", help='"ortrocm" or "onnxruntime"')
     parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_shape_argument(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        type=_shape,
+        metavar="NAME=1x128",
+        help=f"{meaning}; dimensions left open are 1",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -54,7 +59,7 @@ def execute(arguments: argparse.Namespace) -> int:
     keywords = {"memory_limit": arguments.memory_limit, "allocator": arguments.allocator}
     keywords |= {} if arguments.all_gpus else {"device": arguments.device}
     runner_type = SessionPool if arguments.all_gpus else session_type
-    with _runtime_errors(), runner_type(model, **keywords) as runner:
+    with runtime_errors(), runner_type(model, **keywords) as runner:
         sessions = [w.session for w in runner._workers] if arguments.all_gpus else [runner]
         for session in () if arguments.json else sessions:
             print(session.plan, flush=True)
@@ -74,8 +79,20 @@ def execute(arguments: argparse.Namespace) -> int:
             report |= bench_pool.measure(runner, feed, check)
         else:
             report |= _measure(runner, feed, check, arguments.threads)
+        compilers = list(filter(None, (s._lifecycle.owner.compiler for s in sessions)))
+        report["compile"] = compile_figures(compilers) if compilers else None
     print(json.dumps(report, indent=2) if arguments.json else _render(report))
     return 0
+
+
+def compile_figures(compilers: list[Compiler]) -> dict[str, float]:
+    spent = [compiler.compiles for compiler in compilers]
+    return {
+        "compiles": sum(each.count for each in spent),
+        "compile_seconds": sum(each.seconds for each in spent),
+        "loads": sum(each.loads for each in spent),
+        "load_seconds": sum(each.load_seconds for each in spent),
+    }
 
 
 def _measure(
@@ -100,7 +117,7 @@ def _shape(text: str) -> tuple[str, list[int]]:
 
 
 @contextlib.contextmanager
-def _runtime_errors() -> Iterator[None]:
+def runtime_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -130,6 +147,11 @@ def _render(report: dict[str, Any]) -> str:
         f"model:      {report['model'] or 'built-in MatMul; its answer matches numpy'}",
         f"inputs:     {' '.join(shapes)}",
     ]
+    if spent := report["compile"]:
+        lines.append(
+            f"compile:    {spent['compiles']} compiled in {spent['compile_seconds']:.2f} s, "
+            f"{spent['loads']} loaded from the cache in {spent['load_seconds']:.2f} s"
+        )
     if "gpus" in report:
         return "\n".join([*lines, *bench_pool.render(report)])
     threads = f" on {report['threads']} threads" if report["threads"] > 1 else ""

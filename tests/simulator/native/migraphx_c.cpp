@@ -25,6 +25,7 @@ struct Argument {
   Shape shape;
   void* data;
 };
+struct Ignored {};  // a target, or options that change nothing here
 using ShapeList = std::vector<Shape>;
 using ArgumentList = std::vector<Argument>;
 using NamedShapes = std::map<std::string, Shape>;
@@ -68,6 +69,9 @@ Program::Buffers checked_buffers(const Program& program, const NamedArguments& a
 
 extern "C" {
 
+DESTROY(target, Ignored)
+DESTROY(compile_options, Ignored)
+DESTROY(file_options, Ignored)
 DESTROY(onnx_options, Source)
 DESTROY(program, Program)
 DESTROY(program_parameter_shapes, NamedShapes)
@@ -85,10 +89,12 @@ int migraphx_get_onnx_operator_name_at_index(const char** out, size_t index) {
   });
 }
 
-// Options of these three kinds change nothing here.
-int migraphx_target_create(const void** out, const char*) { return give(out, &target()); }
-int migraphx_compile_options_create(void** out) { return give(out, out); }
-int migraphx_file_options_create(void** out) { return give(out, out); }
+int migraphx_target_create(Ignored** out, const char*) { return target(), give(out, new Ignored); }
+int migraphx_compile_options_create(Ignored** out) { return give(out, new Ignored); }
+int migraphx_compile_options_set_fast_math(Ignored*, bool) { return 0; }
+int migraphx_compile_options_set_exhaustive_tune_flag(Ignored*, bool) { return 0; }
+int migraphx_compile_options_set_advance_backend_options(Ignored*, const char*, ...) { return 0; }
+int migraphx_file_options_create(Ignored** out) { return give(out, new Ignored); }
 
 int migraphx_onnx_options_create(Source** out) { return give(out, new Source); }
 int migraphx_onnx_options_set_external_data_path(Source* options, const char* folder) {

@@ -44,6 +44,9 @@ class Program {
 
   void compile() {
     ++driver().compiles;
+    // A real compile takes minutes. This one lasts for as long as a test keeps this file in place.
+    if (const char* file = getenv("SIMULATED_COMPILE_WAITS_FOR"))
+      while (access(file, F_OK) == 0) usleep(1000);
     operators::require(!driver().compile_error, "the simulator was told to fail this compile");
     take_memory();
   }

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "../memory/gpu.h"
+#include "migraphx_hooks.h"
+
+namespace ortrocm::hooks::migraphx {
+
+// Holds a compiled program among its GPU's spares, for as long as there is room.
+class KeptProgram {
+ public:
+  explicit KeptProgram(const Request& compiled)
+      : model_(compiled.call.model), real_(compiled.program.real), steps_(compiled.program.steps) {
+    use();
+  }
+  KeptProgram(const KeptProgram&) = delete;
+
+  ~KeptProgram() {
+    std::shared_ptr<void> real;  // it goes after the lock
+    memory::Lock lock;
+    if ((real = real_.lock())) model_->gpu.supply.spares.remove(real);
+  }
+
+  // Makes a program that is about to be parsed stand for this one. False if this one has given way.
+  bool lend_to(Program& program) const {
+    if ((program.real = use())) program.compiled_by = steps_;
+    return program.real != nullptr;
+  }
+
+ private:
+  std::shared_ptr<void> use() const {
+    memory::Lock lock;
+    auto real = real_.lock();
+    if (real) model_->gpu.supply.spares.touch(*model_->account, real);
+    return real;
+  }
+
+  std::shared_ptr<memory::Model> model_;
+  std::weak_ptr<void> real_;
+  Steps steps_;
+};
+
+}  // namespace ortrocm::hooks::migraphx

@@ -1,0 +1,302 @@
+#include "migraphx_hooks.h"
+
+#include <algorithm>
+#include <cstdarg>
+#include <unordered_map>
+
+#include "../memory/lock.h"
+#include "current_call.h"
+#include "loaded_library.h"
+
+namespace ortrocm::hooks::migraphx {
+namespace {
+
+using memory::Lock;
+
+// A function of MIGraphX, less the prefix of its name. Its address is set before it is hooked.
+struct Function {
+  const char* name;
+  void* address = nullptr;
+
+  std::string symbol() const { return std::string("migraphx_") + name; }
+
+  template <class... Arguments>
+  int operator()(Arguments... arguments) const {
+    return address ? reinterpret_cast<int (*)(Arguments...)>(address)(arguments...) : kFailure;
+  }
+};
+
+// MIGraphX's own function behind each hook.
+template <auto hook>
+Function behind{};
+
+Function create_file_options{"file_options_create"}, destroy_file_options{"file_options_destroy"};
+Adviser adviser = nullptr;
+hip_api::GetDevice* get_device = nullptr;
+
+// memory::mutex guards both maps. Only the thread that has a handle uses what it stands for.
+auto& recorded = *new std::unordered_map<const void*, Options>;
+auto& tokens = *new std::unordered_map<const void*, std::unique_ptr<Program>>;
+
+template <class Change>
+int record(int status, const void* object, Change change) {
+  Lock lock;
+  if (auto found = recorded.find(object); status == kSuccess && found != recorded.end())
+    change(found->second);
+  return status;
+}
+
+Options options_of(const void* object, Request& request) {
+  Lock lock;
+  auto found = recorded.find(object);
+  request.complete &= found != recorded.end();
+  return found == recorded.end() ? Options() : found->second;
+}
+
+Program* program_of(const void* handle) {
+  Lock lock;
+  auto found = tokens.find(handle);
+  return found == tokens.end() ? nullptr : found->second.get();
+}
+
+void* real_handle(void* handle) {
+  Program* program = program_of(handle);
+  return program ? program->real.get() : handle;
+}
+
+Request new_request(Request::Kind kind) {
+  int device = -1;
+  get_device(&device);
+  return {kind, *current_call, device};
+}
+
+// A template's `Id` only tells apart hooks that are otherwise alike.
+
+template <int Id>
+int create_options(void** out) {
+  int status = behind<create_options<Id>>(out);
+  Lock lock;
+  if (status == kSuccess) recorded[*out] = {};
+  return status;
+}
+
+int create_target(void** out, const char* name) {
+  int status = behind<create_target>(out, name);
+  Lock lock;
+  if (status == kSuccess) recorded[*out] = {{{"target", name}}, {}, {}};
+  return status;
+}
+
+template <int Id>
+int destroy_object(void* object) {
+  Lock lock;
+  recorded.erase(object);
+  return lock.released([&] { return behind<destroy_object<Id>>(object); });
+}
+
+template <int Id, class Number>
+int set_number(void* object, Number value) {
+  const Function& real = behind<set_number<Id, Number>>;
+  return record(real(object, value), object,
+                [&](Options& options) { options.settings[real.name] = std::to_string(value); });
+}
+
+int set_shape(void* object, const char* name, size_t* lengths, size_t rank) {
+  return record(behind<set_shape>(object, name, lengths, rank), object,
+                [&](Options& options) { options.shapes[name].assign(lengths, lengths + rank); });
+}
+
+int set_folder(void* object, const char* folder) {
+  return record(behind<set_folder>(object, folder), object,
+                [&](Options& options) { options.folder = folder; });
+}
+
+// It takes JSON in the manner of printf, and each call adds to the last.
+int set_backend_options(void* object, const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  char* json = nullptr;
+  int size = format ? vasprintf(&json, format, arguments) : -1;
+  va_end(arguments);
+  if (size < 0) return kFailure;
+  std::unique_ptr<char, void (*)(void*)> owner(json, free);
+  auto* real =
+      reinterpret_cast<decltype(&set_backend_options)>(behind<set_backend_options>.address);
+  return record(real(object, "%s", json), object,
+                [&](Options& options) { options.settings["backend"] += json; });
+}
+
+int destroy_program(void* handle) {
+  Lock lock;
+  auto token = tokens.extract(handle);
+  lock.unlock();
+  return token ? kSuccess : behind<destroy_program>(handle);
+}
+
+std::shared_ptr<void> owning(void* program) {
+  return {program, [](void* own) { behind<destroy_program>(own); }};
+}
+
+int parse(void** out, const char* data, size_t size, void* options) {
+  if (!current_call) return behind<parse>(out, data, size, options);
+  Request request = new_request(Request::kParse);
+  request.content = {data, size};
+  request.options = options_of(options, request);
+  adviser(request);
+  if (!request.program.ticket) return behind<parse>(out, data, size, options);
+
+  auto program = std::make_unique<Program>(std::move(request.program));
+  if (!program->real) {
+    void* parsed = nullptr;
+    if (int status = behind<parse>(&parsed, data, size, options)) return status;
+    program->real = owning(parsed);
+  }
+  *out = program.get();
+  Lock lock;
+  tokens[*out] = std::move(program);
+  return kSuccess;
+}
+
+template <int Id, class... Rest>
+int quantize(void* handle, Rest... rest) {
+  const Function& real = behind<quantize<Id, Rest...>>;
+  Program* program = program_of(handle);
+  if (!program) return real(handle, rest...);
+  program->steps.push_back(real.name);
+  return program->compiled_by ? kSuccess : real(program->real.get(), rest...);
+}
+
+int compile(void* handle, void* target, void* options) {
+  void* real = real_handle(handle);
+  auto compile_it = [=] { return behind<compile>(real, target, options); };
+  if (!current_call) return compile_it();
+  Request request = new_request(Request::kCompile);
+  Program* program = program_of(handle);
+  if (program) request.program = *program;
+  for (void* object : {target, options})
+    for (const auto& [name, value] : options_of(object, request).settings)
+      request.program.steps.push_back(name + "=" + value);
+
+  // A provider takes the same steps all through a session, which is why the adviser could choose a
+  // kept program before they were known. Should that ever be untrue, the answer is an error.
+  if (const auto& steps = request.program.compiled_by) {
+    if (request.complete && *steps == request.program.steps) return kSuccess;
+    fputs("ortrocm: the provider has changed its compile options within a session\n", stderr);
+    return kFailure;
+  }
+  request.compile = compile_it;
+  adviser(request);
+  if (program) program->real = request.program.real;
+  return request.status ? *request.status : compile_it();
+}
+
+template <int Id, class... Rest>
+int use_program(void* out, void* handle, Rest... rest) {
+  return behind<use_program<Id, Rest...>>(out, real_handle(handle), rest...);
+}
+
+bool is_allowed(Request::Kind kind) {
+  if (!current_call) return true;
+  Request request = new_request(kind);
+  adviser(request);
+  return request.allowed;
+}
+
+// Both providers compile when their cache's file does not load.
+int load_file(void** out, const char* path, void* options) {
+  return is_allowed(Request::kLoad) ? behind<load_file>(out, path, options) : kFailure;
+}
+
+int save_file(void* handle, const char* path, void* options) {
+  if (!is_allowed(Request::kSave)) return kSuccess;
+  return behind<save_file>(real_handle(handle), path, options);
+}
+
+template <class Work>
+int with_file_options(Work work) {
+  void* options = nullptr;
+  if (int status = create_file_options(&options)) return status;
+  int status = work(options);
+  destroy_file_options(options);
+  return status;
+}
+
+struct Hook {
+  Function& real;
+  void* replacement;  // null for a function that only we call
+};
+
+template <auto replacement>
+Hook hook(const char* name) {
+  behind<replacement>.name = name;
+  return {behind<replacement>, reinterpret_cast<void*>(replacement)};
+}
+
+const std::vector<Hook>& all_hooks() {
+  static const auto& all = *new std::vector<Hook>{
+      {create_file_options, nullptr},
+      {destroy_file_options, nullptr},
+      hook<create_target>("target_create"),
+      hook<create_options<0>>("onnx_options_create"),
+      hook<create_options<1>>("compile_options_create"),
+      hook<destroy_object<0>>("target_destroy"),
+      hook<destroy_object<1>>("onnx_options_destroy"),
+      hook<destroy_object<2>>("compile_options_destroy"),
+      hook<set_shape>("onnx_options_set_input_parameter_shape"),
+      hook<set_folder>("onnx_options_set_external_data_path"),
+      hook<set_number<0, size_t>>("onnx_options_set_default_dim_value"),
+      hook<set_number<0, int64_t>>("onnx_options_set_default_loop_iterations"),
+      hook<set_number<1, int64_t>>("onnx_options_set_limit_loop_iterations"),
+      hook<set_number<0, bool>>("compile_options_set_offload_copy"),
+      hook<set_number<1, bool>>("compile_options_set_fast_math"),
+      hook<set_number<2, bool>>("compile_options_set_exhaustive_tune_flag"),
+      hook<set_number<0, int8_t>>("compile_options_set_compile_mode"),
+      hook<set_backend_options>("compile_options_set_advance_backend_options"),
+      hook<destroy_program>("program_destroy"),
+      hook<use_program<0>>("program_get_parameter_shapes"),
+      hook<use_program<1>>("program_get_output_shapes"),
+      hook<use_program<0, void*>>("program_run"),
+      hook<use_program<0, void*, void*, const char*>>("program_run_async"),
+      hook<quantize<0>>("quantize_fp16"),
+      hook<quantize<1>>("quantize_bf16"),
+      hook<quantize<0, void*, void*>>("quantize_int8"),
+      hook<quantize<1, void*, void*>>("quantize_fp8"),
+      hook<load_file>("load"),
+      hook<save_file>("save"),
+      hook<compile>("program_compile"),
+      hook<parse>("parse_onnx_buffer"),
+  };
+  return all;
+}
+
+}  // namespace
+
+int Request::load(const std::string& path) {
+  void* loaded = nullptr;
+  int result = with_file_options(
+      [&](void* options) { return behind<load_file>(&loaded, path.c_str(), options); });
+  if (result == kSuccess) program.real = owning(loaded);
+  return result;
+}
+
+int Request::save(const std::string& path) const {
+  return with_file_options(
+      [&](void* options) { return behind<save_file>(program.real.get(), path.c_str(), options); });
+}
+
+std::vector<std::string> install(const std::string& path, const Hip& hip, Adviser new_adviser) {
+  if (!adviser) adviser = new_adviser, get_device = hip.functions().get_device;
+  LoadedLibrary library = LoadedLibrary::at(path);
+  std::vector<std::string> missed = library.imports("migraphx_");
+  for (auto [real, replacement] : all_hooks()) {
+    std::string symbol = real.symbol();
+    if (!real.address) real.address = library.definition_of(symbol.c_str());
+    if (!replacement || !real.address) continue;
+    library.redirect(symbol.c_str(), real.address, replacement);
+    if (library.target_of(symbol.c_str()) == replacement)
+      missed.erase(std::remove(missed.begin(), missed.end(), symbol), missed.end());
+  }
+  return missed;
+}
+
+}  // namespace ortrocm::hooks::migraphx

@@ -1,0 +1,72 @@
+// What a provider calls in place of MIGraphX's C API (src/api/include/migraphx/migraphx.h).
+//
+// The hooks write down all that a program is made from, and ask an adviser what to do whenever one
+// is parsed or compiled. The provider's handle of a program is then a token of ours, which can
+// stand for the program that it parsed, one from a file, or one that was kept.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "../memory/call.h"
+#include "../query/hip.h"
+
+namespace ortrocm::hooks::migraphx {
+
+constexpr int kSuccess = 0, kFailure = 4;  // migraphx_status
+
+// All that has been set on one of MIGraphX's objects.
+struct Options {
+  std::map<std::string, std::string> settings;
+  std::map<std::string, std::vector<size_t>> shapes;  // of inputs, by name
+  std::string folder;                                 // of external weights
+};
+
+// What is done to a program after it is parsed, in order: quantisation, target, compile options.
+using Steps = std::vector<std::string>;
+
+struct Program {
+  std::shared_ptr<void> real;
+  int64_t ticket = 0;  // the adviser's name for it; with 0, the provider has MIGraphX's own handle
+  Steps steps;
+  std::optional<Steps> compiled_by;  // if it is a kept one, on which no step is taken again
+};
+
+// One of the provider's calls, on which the adviser is asked.
+struct Request {
+  enum Kind { kParse, kCompile, kLoad, kSave };
+
+  Kind kind;
+  memory::Call& call;
+  int device;            // the thread's current GPU, for which MIGraphX compiles
+  bool complete = true;  // every object in the call has been seen from its creation
+  Program program = {};
+
+  // kParse: the adviser may give the program a ticket, and then a kept one to stand for.
+  std::string_view content = {};
+  Options options = {};
+
+  // kCompile: the adviser may take these steps. If it leaves no status, the program is compiled.
+  // They run on the provider's thread, which has its GPU and its account.
+  std::function<int()> compile = {};
+  std::optional<int> status = {};
+  int load(const std::string& path);
+  int save(const std::string& path) const;
+
+  // kLoad and kSave: whether the provider's own use of a file goes ahead.
+  bool allowed = false;
+};
+
+using Adviser = void (*)(Request&);
+
+// Hooks the loaded library at `path`. The first call decides the copy of MIGraphX. Returns the
+// functions of MIGraphX that it imports and that do not come here.
+// It takes the loader's lock, and must not run on two threads at once.
+std::vector<std::string> install(const std::string& path, const Hip& hip, Adviser adviser);
+
+}  // namespace ortrocm::hooks::migraphx

@@ -1,0 +1,207 @@
+"""Compiled programs on disk. docs/migraphx.md describes the format.
+
+An entry is a folder that is written under another name and then renamed, so it is there whole or
+not at all. Reading takes no lock. Every function here may raise OSError.
+"""
+
+import contextlib
+import dataclasses
+import errno
+import json
+import os
+import re
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ortrocm.providers import cache_lock
+from ortrocm.providers.cache_key import digest_of_file
+from ortrocm.settings import CacheSettings
+from ortrocm.sizes import GIB, format_size
+
+FORMAT = 1  # raise it when an entry's files change, or what goes into a key
+DEFAULT_LIMIT = 16 * GIB
+_PROGRAM, _RECORD = "program.mxr", "entry.json"
+_NAME = re.compile(r"([0-9a-f]{64})(\.lock|\.[0-9a-f]+\.part)?")
+
+
+class Damaged(Exception):
+    """An entry is not as it was written."""
+
+
+@dataclass(frozen=True)
+class Label:
+    """What an entry is, for people. It has no part in finding one."""
+
+    model: str
+    shapes: dict[str, list[int]]
+    target: str
+    precision: str | None
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    size: int
+    last_used: float
+    label: Label | None  # None if it is damaged
+
+
+class CacheFolder:
+    def __init__(self, path: Path, settings: CacheSettings) -> None:
+        self._path, self._settings = path, settings
+
+    @contextlib.contextmanager
+    def program(self, key: str) -> Iterator[str | None]:
+        """A path to the very file that has been checked, or None if there is no such entry."""
+        entry = self._path / key
+        if not entry.exists():
+            yield None
+            return
+        with contextlib.ExitStack() as stack:
+            try:
+                record = json.loads((entry / _RECORD).read_bytes())
+                file = stack.enter_context((entry / _PROGRAM).open("rb"))
+                if (record["key"], record["sha256"]) != (key, digest_of_file(file)):
+                    raise Damaged("its checksum is wrong")
+            except PermissionError:  # it is another user's, and may be good
+                raise
+            except (OSError, ValueError, LookupError, TypeError):
+                raise Damaged("its files are not whole") from None
+            with contextlib.suppress(OSError):  # the folder may be read-only
+                os.utime(entry)
+            yield _path_of(file.fileno())
+
+    def lock(self, key: str) -> cache_lock.CompileLock:
+        return cache_lock.CompileLock(self._path / f"{key}.lock")
+
+    def store(self, key: str, label: Label, save: Callable[[str], bool]) -> None:
+        """`save` writes the program to a path, and says whether it could."""
+        self._sweep()
+        part = self._path / f"{key}.{os.urandom(6).hex()}.part"
+        mode = stat.S_IMODE(self._path.stat().st_mode)
+        try:
+            part.mkdir(mode)
+            program = part / _PROGRAM
+            program.touch(mode & 0o666)
+            if not save(str(program)):
+                raise OSError(errno.EIO, "MIGraphX could not write to it; is the disk full?")
+            with program.open("rb") as file:
+                record = {"key": key, "sha256": digest_of_file(file), **dataclasses.asdict(label)}
+            (part / _RECORD).touch(mode & 0o666)
+            (part / _RECORD).write_text(json.dumps(record))
+            self._make_room(_size(part))
+            _remove(self._path / key)  # a damaged one
+            part.rename(self._path / key)
+        finally:
+            _remove(part)
+
+    def entries(self) -> list[Entry]:
+        """The most recently used first."""
+        found = []
+        for key, path in self._named(lambda suffix: not suffix):
+            with contextlib.suppress(FileNotFoundError):  # another process has just dropped it
+                found.append(Entry(key, _size(path), path.stat().st_mtime, _label(path)))
+        return sorted(found, key=lambda entry: entry.last_used, reverse=True)
+
+    def clear(self) -> list[Entry]:
+        """Returns those that have gone."""
+        self._sweep()
+        entries = self.entries()
+        for entry in entries:
+            _remove(self._path / entry.key)
+        return entries
+
+    def limit(self, used: int) -> int | None:
+        """`used`: what the cache has on the disk now."""
+        asked, disk = self._settings.limit, shutil.disk_usage(self._path)
+        if asked.explicit or asked.unlimited:
+            return asked.bytes_of(disk.total)
+        return min(DEFAULT_LIMIT, (disk.free + used) // 2)
+
+    def _make_room(self, size: int) -> None:
+        entries = self.entries()
+        used = size + sum(entry.size for entry in entries)
+        if (limit := self.limit(used)) is None:
+            return
+        if size > limit:
+            raise OSError(
+                errno.EFBIG,
+                f"the program takes {format_size(size)}, and the cache's limit is "
+                f"{format_size(limit)}; ORTROCM_CACHE_LIMIT sets it",
+            )
+        while used > limit:
+            oldest = entries.pop()
+            _remove(self._path / oldest.key)
+            used -= oldest.size
+
+    def _sweep(self) -> None:
+        """Removes what killed writers have left."""
+        for key, path in self._named(bool):
+            lock = self.lock(key)
+            # In a shared folder it may be another user's.
+            with contextlib.suppress(OSError), lock:
+                if lock.take_if_free() and path.suffix == ".part":
+                    _remove(path)
+
+    def _named(self, has_suffix: Callable[[str], bool]) -> list[tuple[str, Path]]:
+        matches = filter(None, map(_NAME.fullmatch, os.listdir(self._path)))
+        return [(m[1], self._path / m[0]) for m in matches if has_suffix(m[2] or "")]
+
+
+@contextlib.contextmanager
+def open_folder(settings: CacheSettings, *, create: bool = True) -> Iterator[CacheFolder]:
+    """It is used by its descriptor, so it cannot be swapped for another once it is checked."""
+    assert settings.folder
+    if not os.path.isabs(settings.folder):
+        raise OSError(errno.ENOENT, "this user has no home folder")
+    root = Path(settings.folder)
+    path = root / f"migraphx-v{FORMAT}"
+    if create:
+        root.mkdir(0o700, parents=True, exist_ok=True)
+    if not settings.named:
+        _require_private(root, root.stat())
+    if create:  # a folder that the user has named and opened to others stays open
+        path.mkdir(stat.S_IMODE(root.stat().st_mode) if settings.named else 0o700, exist_ok=True)
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        if not settings.named:
+            _require_private(path, os.fstat(descriptor))
+        yield CacheFolder(Path(_path_of(descriptor)), settings)
+    finally:
+        os.close(descriptor)
+
+
+def _require_private(path: Path, status: os.stat_result) -> None:
+    if status.st_uid != os.geteuid():
+        raise OSError(errno.EPERM, f"{path} belongs to uid {status.st_uid}")
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise OSError(errno.EPERM, f"other users can write to {path}; remove it")
+
+
+def _path_of(descriptor: int) -> str:
+    return f"/proc/self/fd/{descriptor}"
+
+
+def _label(entry: Path) -> Label | None:
+    try:
+        record = json.loads((entry / _RECORD).read_bytes())
+        shapes = {name: list(map(int, shape)) for name, shape in record["shapes"].items()}
+        precision = record["precision"] and str(record["precision"])
+        return Label(str(record["model"]), shapes, str(record["target"]), precision)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+
+
+def _size(entry: Path) -> int:
+    return sum(file.stat().st_size for file in (entry.glob("*") if entry.is_dir() else [entry]))
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if stat.S_ISDIR(path.lstat().st_mode):
+            shutil.rmtree(path)
+        else:
+            path.unlink()

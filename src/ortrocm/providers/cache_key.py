@@ -1,0 +1,186 @@
+"""Names a compiled program by all that it is made from. Where that is not known, it has no name."""
+
+import functools
+import hashlib
+import json
+import os
+import stat
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from ortrocm import _native
+from ortrocm.hardware import hip, libraries
+from ortrocm.providers.model_outline import read_outline
+
+Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+FileState = tuple[int, ...]
+
+# What a program calls at run time, by numbers that hold for one release. They take gigabytes, so
+# they are told by their sizes and their files' names, in which ROCm puts its version.
+_ROCM_LIBRARIES = ("libamdhip64", "libhiprtc", "libMIOpen", "librocblas", "libhipblas")
+_VARIABLES = ("MIGRAPHX_", "HIPRTC_")
+# Calibrated on the inputs of the run that compiles.
+_CALIBRATED = ("quantize_int8", "quantize_fp8")
+_CHUNK = 2**20
+
+
+class Unprovable(Exception):
+    """Not all that a program is made from is known. The text says what is missing."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of a model's graph, as the provider hands it to MIGraphX."""
+
+    digest: str
+    inputs: dict[str, tuple[int, ...]]  # as declared, with 0 for an open dimension
+    files: dict[str, str]  # its external weights: the digest of each path
+
+    def file_states(self) -> list[FileState]:
+        return [_state(path) for path in self.files]
+
+    def confirm_files(self, states: list[FileState]) -> None:
+        """That MIGraphX, reading since `states`, has read what the digest was taken of."""
+        for (path, digest), state in zip(self.files.items(), states, strict=True):
+            # Times are coarse, and a write through a mapping may not move them at all.
+            if _state(path) != state or _digest_of_path(path) != digest:
+                raise Unprovable(f"{path} has changed since the model was loaded")
+
+
+class Pieces:
+    """Those of one loaded model. Each is read once, however often its shapes change."""
+
+    def __init__(self) -> None:
+        self._by_place: dict[object, Piece] = {}
+        self._file_digests: dict[FileState, str] = {}
+
+    def find(self, request: _native.MigraphxRequest) -> Piece:
+        content, folder = request.content, request.folder
+        if request.loading:  # the buffer is a temporary, whose address the next piece may get
+            return self._read(content, folder)
+        # In runs it lasts as long as the model. It begins with its nodes, whose names are its own.
+        place = request.address, len(content), bytes(content[:4096]), folder
+        if place not in self._by_place:
+            self._by_place[place] = self._read(content, folder)
+        return self._by_place[place]
+
+    def _read(self, content: memoryview, folder: str) -> Piece:
+        outline = read_outline(content)
+        if not outline.readable:
+            raise Unprovable("what the provider hands to MIGraphX cannot be read as ONNX")
+        paths = [os.path.join(folder, name) for name in sorted(outline.external_files)]
+        files = {path: self._digest_once(path) for path in paths}
+        weights = set(outline.initializers)
+        inputs = {name: outline.inputs[name] for name in sorted(outline.inputs.keys() - weights)}
+        return Piece(_digest(hashlib.sha256(content).hexdigest(), *files.values()), inputs, files)
+
+    def _digest_once(self, path: str) -> str:
+        if (state := _state(path)) not in self._file_digests:
+            self._file_digests[state] = _digest_of_path(path)
+        return self._file_digests[state]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A piece as it is parsed. Within a session, that decides the program."""
+
+    piece: str
+    shapes: Shapes
+    settings: tuple[tuple[str, str], ...]
+    device: int
+
+    @classmethod
+    def of(cls, piece: Piece, request: _native.MigraphxRequest) -> "Variant":
+        if not request.complete:
+            raise Unprovable("the provider made its options before ortrocm could see them")
+        # The built-in provider has one set of options for all pieces, so it has others' shapes too.
+        given = {name.decode(errors="surrogateescape"): s for name, s in request.shapes.items()}
+        shapes = tuple((name, tuple(given.get(name, own))) for name, own in piece.inputs.items())
+        return cls(piece.digest, shapes, tuple(sorted(request.settings.items())), request.device)
+
+    @property
+    def target(self) -> str:
+        """With its features, like gfx90a:sramecc+:xnack-."""
+        return hip.start()[self.device].arch
+
+    def key(self, request: _native.MigraphxRequest, callers: tuple[str, ...]) -> str:
+        """For the request to compile it. `callers`: the paths of the provider's libraries."""
+        if not request.complete:
+            raise Unprovable("the provider made its target before ortrocm could see it")
+        if any(step in _CALIBRATED for step in request.steps):
+            raise Unprovable("int8 and fp8 programs are calibrated on live inputs")
+        gpu = self.target, hip.start()[self.device].name  # cards of one target differ in size
+        made_by = _build(callers), variables()
+        return _digest(self.piece, self.shapes, self.settings, request.steps, gpu, made_by)
+
+
+@functools.cache
+def note_variables() -> set[str]:
+    """Call it before MIGraphX first parses a model."""
+    return _variables_now()
+
+
+def variables() -> list[str]:
+    """MIGraphX reads most of them once, so after a change nobody knows which value it goes by."""
+    if changed := _variables_now() ^ note_variables():
+        raise Unprovable(f"{min(changed).partition('=')[0]} has changed since the first compile")
+    return sorted(note_variables())
+
+
+def digest_of_file(file: BinaryIO) -> str:
+    digest = hashlib.sha256()
+    while chunk := file.read(_CHUNK):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _variables_now() -> set[str]:
+    return {entry for entry in _native.environment() if entry.startswith(_VARIABLES)}
+
+
+@functools.cache
+def _build(callers: tuple[str, ...]) -> list[str]:
+    """MIGraphX's code as it is in memory, and the releases of ROCm's libraries under it."""
+    # The GPU target is opened at run time. Everything else is linked.
+    pending = [path for caller in callers for path in _native.library_needs(caller)]
+    pending += libraries.loaded("libmigraphx_gpu")
+    own: dict[str, str] = {}
+    others: set[str] = set()
+    while pending:
+        name = os.path.basename(path := pending.pop())
+        if name.startswith("libmigraphx") and path not in own:
+            parts = _native.library_image(path)
+            own[path] = _digest(*(hashlib.sha256(part).hexdigest() for part in parts))
+            pending += _native.library_needs(path)
+        elif name.startswith(_ROCM_LIBRARIES):
+            others.add(f"{os.path.basename(os.path.realpath(path))} {_status(path).st_size}")
+    if not own:
+        raise Unprovable("the provider is linked to no library of MIGraphX")
+    return sorted([*own.values(), *others])
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+
+
+def _digest_of_path(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return digest_of_file(file)
+    except OSError as error:
+        raise Unprovable(f"{path} cannot be read: {error.strerror}") from error
+
+
+def _state(path: str) -> FileState:
+    status = _status(path)
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _status(path: str) -> os.stat_result:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise Unprovable(f"{path} cannot be read: {error.strerror}") from error
+    if not stat.S_ISREG(status.st_mode):
+        raise Unprovable(f"{path} is not a plain file")
+    return status

@@ -1,0 +1,163 @@
+"""A compile cache underneath a provider, at MIGraphX's C API. A provider calls `for_session`.
+
+The providers' own cache goes by a model's file name, and so returns other models' answers. This
+one sees what MIGraphX is given. csrc/hooks/migraphx_hooks.h is the other half: it asks `_advise`
+whenever a program is parsed or compiled, which a run with unchanged shapes never does.
+"""
+
+import itertools
+import re
+import threading
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from ortrocm import _native, settings
+from ortrocm._native import MigraphxRequest
+from ortrocm.hardware import hip, libraries
+from ortrocm.providers import cache_key
+from ortrocm.providers.cache_key import FileState, Piece, Pieces, Unprovable, Variant
+from ortrocm.providers.compiler import Compiler, Job
+
+# For each piece. Programs cannot share weights, so each one holds a copy of them.
+MOST_KEPT = 8
+# Functions that need no hook: they neither take a program nor change how one is made.
+_HARMLESS = re.compile(
+    r"migraphx_(arguments?_|shapes?_|program_parameter(s|_shapes)_|program_create$|file_options_"
+    r"|quantize_(int8|fp8)_options_|get_onnx_operator)"
+)
+
+_hooking = threading.RLock()
+_unknown_calls: dict[str, list[str]] = {}  # of each hooked library
+_programs: "weakref.WeakValueDictionary[int, Programs]" = weakref.WeakValueDictionary()
+
+
+class Source(Protocol):
+    """What a session knows of its model."""
+
+    @property
+    def label(self) -> str: ...
+
+    def reads_ep_context(self) -> bool: ...
+
+    def writes_ep_context(self) -> bool: ...
+
+
+class SessionCache:
+    def __init__(self, stems: tuple[str, ...], wanted: settings.CacheSettings, source: Source):
+        self._stems, self._source = stems, source
+        self.compiler = Compiler(wanted, source.label)
+
+    def serve(self, memory: _native.ModelMemory, *, guarded: bool) -> "Programs":
+        """Call it before the model is loaded, and keep the result for as long as the model."""
+        paths = tuple(path for stem in self._stems for path in libraries.loaded(stem))
+        with _hooking:
+            for path in set(paths) - _unknown_calls.keys():
+                missed = _native.install_migraphx_hooks(path, hip.library(), _advise)
+                _unknown_calls[path] = [name for name in missed if not _HARMLESS.match(name)]
+        programs = Programs(self.compiler, self._source, paths, memory, may_keep=guarded)
+        _programs[id(memory)] = programs
+        return programs
+
+
+def for_session(
+    stems: tuple[str, ...], options: Mapping[str, str], source: Source
+) -> SessionCache | None:
+    """`stems` begin the names of the libraries that call MIGraphX. `options` are the provider's."""
+    wanted = settings.cache_settings(options)
+    if not wanted.folder and not settings.guard_enabled():
+        return None  # the way to have nothing hooked at all
+    return SessionCache(stems, wanted, source)
+
+
+@dataclass(frozen=True)
+class _Parsed:
+    piece: Piece
+    variant: Variant
+    file_states: list[FileState]
+
+
+class Programs:
+    """Those of one loaded model. Without the guard none is kept, since it could not give way."""
+
+    def __init__(
+        self,
+        compiler: Compiler,
+        source: Source,
+        paths: tuple[str, ...],
+        memory: _native.ModelMemory,
+        *,
+        may_keep: bool,
+    ) -> None:
+        self._compiler, self._source, self._paths = compiler, source, paths
+        self._memory = memory  # so that its id stays its own
+        self._may_keep = may_keep and not compiler.settings.recompile
+        self._pieces, self._tickets = Pieces(), itertools.count(1)
+        self._parsed: dict[int, _Parsed] = {}  # by ticket, until they are compiled
+        self._seen: set[Variant] = set()
+        self._kept: dict[Variant, _native.KeptProgram] = {}  # the least recently used first
+
+    def parse(self, request: MigraphxRequest) -> None:
+        try:
+            if unknown := [name for path in self._paths for name in _unknown_calls[path]]:
+                raise Unprovable(f"the provider calls {unknown[0]}, which ortrocm cannot follow")
+            cache_key.note_variables()
+            piece = self._pieces.find(request)
+            variant, ticket = Variant.of(piece, request), next(self._tickets)
+            if (kept := self._kept.pop(variant, None)) and request.reuse(kept):
+                self._kept[variant] = kept
+            else:
+                self._parsed[ticket] = _Parsed(piece, variant, piece.file_states())
+            request.follow(ticket)
+        except Unprovable as reason:
+            self._compiler.leave_out(str(reason))
+
+    def compile(self, request: MigraphxRequest) -> None:
+        if not (parsed := self._parsed.pop(request.ticket, None)):
+            self._compiler.compile(request, None)
+            return
+        variant = parsed.variant
+        try:
+            key = variant.key(request, self._paths)
+        except Unprovable as reason:
+            self._compiler.leave_out(str(reason))
+            self._compiler.compile(request, variant)
+            return
+
+        def confirm() -> None:
+            parsed.piece.confirm_files(parsed.file_states)
+            cache_key.variables()
+
+        # Only a shape that has come back is worth another copy of the weights.
+        keep = self._may_keep and variant in self._seen
+        if keep:
+            for other in [v for v in self._kept if v.piece == variant.piece][: 1 - MOST_KEPT]:
+                del self._kept[other]
+        if self._compiler.obtain(request, Job(key, variant, confirm)):
+            self._seen.add(variant)
+            if keep:
+                self._kept[variant] = request.keep()
+
+    def load(self, request: MigraphxRequest) -> None:
+        """The provider wants a file of its own. Only one that the model names can be trusted."""
+        its_cache = self._compiler.settings.of_provider or self._source.writes_ep_context()
+        if not its_cache or self._source.reads_ep_context():
+            request.allow()
+
+    def save(self, request: MigraphxRequest) -> None:
+        if not self._compiler.settings.of_provider or self._source.writes_ep_context():
+            request.allow()
+
+
+def _advise(request: MigraphxRequest) -> None:
+    """On a thread of its own, while the provider's waits."""
+    try:
+        if programs := _programs.get(id(request.model)):
+            getattr(programs, request.kind.name.lower())(request)
+        else:
+            request.allow()
+    finally:
+        # Logging has listed this thread. Up to Python 3.12 it would stay in threading.enumerate(),
+        # where programs find the threads to join.
+        threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]

@@ -1,0 +1,200 @@
+"""Gets a session's programs from the cache on disk, or else has MIGraphX compile them."""
+
+import contextlib
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ortrocm._native import MigraphxRequest
+from ortrocm.providers.cache_folder import CacheFolder, Damaged, Label, open_folder
+from ortrocm.providers.cache_key import Shapes, Unprovable, Variant
+from ortrocm.settings import CacheSettings
+
+log = logging.getLogger(__name__)
+
+LONG_COMPILE = 5.0  # seconds
+MANY_SHAPES = 10
+_TICK = 0.25
+_warned: set[str] = set()
+
+
+def _nothing() -> None:
+    pass
+
+
+@dataclass
+class Compiles:
+    """What a session has spent on programs, through all its reloads."""
+
+    count: int = 0
+    seconds: float = 0
+    loads: int = 0  # from the cache on disk
+    load_seconds: float = 0
+    not_stored: str | None = None  # why a program was left out of the cache, if any was
+
+
+@dataclass(frozen=True)
+class Job:
+    """A program whose key is whole."""
+
+    key: str
+    variant: Variant
+    confirm: Callable[[], None]  # raises Unprovable if the key has not stayed true
+
+
+@dataclass
+class Compiler:
+    settings: CacheSettings
+    model: str
+    compiles: Compiles = field(default_factory=Compiles)
+    warns_of_many_shapes: bool = True
+    _shapes: dict[str, set[Shapes]] = field(default_factory=lambda: defaultdict(set))  # by piece
+
+    def obtain(self, request: MigraphxRequest, job: Job) -> bool:
+        """Whether the request now has the very program that the key names."""
+        with contextlib.ExitStack() as stack:
+            folder, show_life = None, _nothing
+            try:
+                if self.settings.folder:
+                    folder = stack.enter_context(open_folder(self.settings))
+                    if (loaded := self._load(request, job, folder)) is not None:
+                        return loaded
+                    lock = stack.enter_context(folder.lock(job.key))
+                    lock.take_or_wait(self._notice("Another process is compiling", job.variant))
+                    show_life = lock.show_life
+                    if (loaded := self._load(request, job, folder)) is not None:
+                        return loaded
+            except OSError as error:
+                folder = None
+                self._folder_failed(error)
+            if not self.compile(request, job.variant, show_life):
+                return False
+            try:
+                job.confirm()
+            except Unprovable as reason:
+                self.leave_out(str(reason))
+                return False
+            if folder:
+                self._store(request, job, folder, show_life)
+            return True
+
+    def compile(
+        self,
+        request: MigraphxRequest,
+        variant: Variant | None,
+        show_life: Callable[[], None] = _nothing,
+    ) -> bool:
+        """Whether the program is sound."""
+        log.debug("Compiling %s", self._describe(variant))
+        start = time.perf_counter()
+        self.compiles.count += 1
+        request.start_compile()
+        succeeded = _wait(request, show_life, self._notice("MIGraphX is compiling", variant))
+        self.compiles.seconds += (seconds := time.perf_counter() - start)
+        if succeeded:
+            log.info("Compiled %s in %.1f s", self._describe(variant), seconds)
+        if succeeded and variant:
+            self._count_shapes(variant)
+        return succeeded and not request.ran_short
+
+    def leave_out(self, reason: str) -> None:
+        self.compiles.not_stored = reason
+        if self.settings.folder:
+            _warn_once(f"The programs of {self.model} are not cached, because {reason}.")
+
+    def _load(self, request: MigraphxRequest, job: Job, folder: CacheFolder) -> bool | None:
+        """None if the program has to be compiled."""
+        if self.settings.recompile:
+            return None
+        start = time.perf_counter()
+        try:
+            with folder.program(job.key) as path:
+                if not path:
+                    return None
+                request.start_load(path)
+                if not _wait(request):
+                    if not request.ran_short:
+                        raise Damaged("MIGraphX cannot load it")
+                    request.fail()  # the entry is good, and a compile would not fit either
+                    return False
+        except Damaged as reason:
+            _warn_once(f"The cached program of {self._describe(job.variant)} is damaged: {reason}.")
+            return None
+        self.compiles.loads += 1
+        self.compiles.load_seconds += time.perf_counter() - start
+        log.debug("Loaded %s from %s", self._describe(job.variant), self.settings.folder)
+        return True
+
+    def _store(
+        self, request: MigraphxRequest, job: Job, folder: CacheFolder, show_life: Callable[[], None]
+    ) -> None:
+        def save(path: str) -> bool:
+            request.start_save(path)
+            return _wait(request, show_life)
+
+        steps = [s.removeprefix("quantize_") for s in request.steps if s.startswith("quantize_")]
+        shapes = {name: list(shape) for name, shape in job.variant.shapes}
+        label = Label(self.model, shapes, job.variant.target, "+".join(steps) or None)
+        try:
+            folder.store(job.key, label, save)
+        except OSError as error:
+            self._folder_failed(error)
+
+    def _folder_failed(self, error: OSError) -> None:
+        problem = f"{self.settings.folder} cannot be used: {error.strerror}"
+        self.compiles.not_stored = problem
+        _warn_once(
+            f"The compile cache {problem}. What it lacks is compiled at every start. "
+            'ORTROCM_CACHE_DIR names another folder, or "off".'
+        )
+
+    def _count_shapes(self, variant: Variant) -> None:
+        if not self.warns_of_many_shapes:
+            return
+        shapes = self._shapes[variant.piece]
+        shapes.add(variant.shapes)
+        if len(shapes) >= MANY_SHAPES:
+            self.warns_of_many_shapes = False
+            log.warning(
+                "MIGraphX has compiled %s for %d different shapes, lately %s, and will for each "
+                "new one. Pad the inputs to a few fixed sizes, and compile those ahead of time "
+                "with `ortrocm compile`.",
+                self.model,
+                len(shapes),
+                format_shapes(variant.shapes),
+            )
+
+    def _notice(self, event: str, variant: Variant | None) -> Callable[[], None]:
+        """A function to call while waiting. It logs once, when the wait has become long."""
+        due = time.monotonic() + LONG_COMPILE
+
+        def notice() -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = float("inf")
+                log.warning("%s %s. That can take minutes.", event, self._describe(variant))
+
+        return notice
+
+    def _describe(self, variant: Variant | None) -> str:
+        shapes = variant and format_shapes(variant.shapes)
+        return f"{self.model} for {shapes}" if shapes else self.model
+
+
+def format_shapes(shapes: Shapes) -> str:
+    return " ".join(f"{name}={'x'.join(map(str, shape)) or '()'}" for name, shape in shapes)
+
+
+def _wait(request: MigraphxRequest, *meanwhile: Callable[[], None]) -> bool:
+    while (succeeded := request.wait(_TICK)) is None:
+        for function in meanwhile:
+            function()
+    return succeeded
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        log.warning("%s", message)
