@@ -79,7 +79,7 @@ class CacheFolder:
 
     def store(self, key: str, label: Label, save: Callable[[str], bool]) -> None:
         """`save` writes the program to a path, and says whether it could."""
-        self._sweep()
+        self._sweep(own=key)
         part = self._path / f"{key}.{os.urandom(6).hex()}.part"
         mode = stat.S_IMODE(self._path.stat().st_mode)
         try:
@@ -137,13 +137,13 @@ class CacheFolder:
             _remove(self._path / oldest.key)
             used -= oldest.size
 
-    def _sweep(self) -> None:
-        """Removes what killed writers have left."""
+    def _sweep(self, own: str | None = None) -> None:
+        """Removes what killed writers have left. `own` is the key whose lock the caller has."""
         for key, path in self._named(bool):
             lock = self.lock(key)
             # In a shared folder it may be another user's.
             with contextlib.suppress(OSError), lock:
-                if lock.take_if_free() and path.suffix == ".part":
+                if (key == own or lock.take_if_free()) and path.suffix == ".part":
                     _remove(path)
 
     def _named(self, has_suffix: Callable[[str], bool]) -> list[tuple[str, Path]]:

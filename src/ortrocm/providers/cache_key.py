@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from ortrocm import _native
 from ortrocm.hardware import hip, libraries
-from ortrocm.providers.model_outline import read_outline
+from ortrocm.providers.model_outline import read_outline, without_graph_name
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 FileState = tuple[int, ...]
@@ -21,6 +21,8 @@ _ROCM_LIBRARIES = ("libamdhip64", "libhiprtc", "libMIOpen", "librocblas", "libhi
 _VARIABLES = ("MIGRAPHX_", "HIPRTC_")
 # Calibrated on the inputs of the run that compiles.
 _CALIBRATED = ("quantize_int8", "quantize_fp8")
+# MIGraphX draws their numbers as it parses, by the clock (src/onnx/parse_randomnormal_ops.cpp).
+_RANDOM = ("RandomNormal", "RandomUniform", "Multinomial")
 _CHUNK = 2**20
 
 
@@ -68,11 +70,17 @@ class Pieces:
         outline = read_outline(content)
         if not outline.readable:
             raise Unprovable("what the provider hands to MIGraphX cannot be read as ONNX")
+        if random := sorted(name for name in outline.operators if name.startswith(_RANDOM)):
+            raise Unprovable(f"MIGraphX compiles the numbers of {random[0]} into the program")
         paths = [os.path.join(folder, name) for name in sorted(outline.external_files)]
         files = {path: self._digest_once(path) for path in paths}
         weights = set(outline.initializers)
         inputs = {name: outline.inputs[name] for name in sorted(outline.inputs.keys() - weights)}
-        return Piece(_digest(hashlib.sha256(content).hexdigest(), *files.values()), inputs, files)
+        digest = hashlib.sha256()
+        # Providers make that name from the model's path, and a model may move.
+        for part in without_graph_name(content):
+            digest.update(part)
+        return Piece(_digest(digest.hexdigest(), *files.values()), inputs, files)
 
     def _digest_once(self, path: str) -> str:
         if (state := _state(path)) not in self._file_digests:

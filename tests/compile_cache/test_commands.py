@@ -1,0 +1,159 @@
+"""`ortrocm compile`, `ortrocm cache`, and what `ortrocm bench` says of compiles."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import onnx
+import pytest
+from onnx import TensorProto, helper
+
+from ortrocm.cli import bench_timing, main
+from tests.models import rows
+from tests.support import builds, host
+
+from .support import (
+    LOADED,
+    cache_root,
+    on_migraphx,
+    slow_compiles,
+    start,
+    stored,
+    times,
+    wait_for,
+    warnings_in,
+)
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        captured = capsys.readouterr()
+        if "--json" in arguments:
+            return json.loads(captured.out)
+        return captured.err if status else captured.err + captured.out
+
+    return run
+
+
+@pytest.fixture
+def path(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(times(2))
+    return path
+
+
+def shapes(*texts):
+    return [f"--shape={text}" for text in texts]
+
+
+@on_migraphx
+@host("radeon")
+def test_compile_fills_the_cache(command, path, tmp_path, driver, caplog):
+    output = command("compile", path, *shapes("x=1x8", "x=4x8"))
+    assert "[2/2] x=4x8 ...\n" in output
+    assert "[2/2] x=4x8: compiled in" in output
+    assert [start(path, 2, rows(count)) for count in (1, 4)] == [LOADED, LOADED]
+    assert "[1/1] x=4x8: cached" in command("compile", path, *shapes("x=4x8"))
+
+    report = command("compile", path, *shapes(*(f"x={n}x8" for n in range(1, 15))), "--json")
+    assert [run["compiles"] for run in report["runs"]] == [0, 1, 1, 0, *[1] * 10]
+    assert report["folder"] == str(cache_root())
+    assert not warnings_in(caplog)
+
+    command("compile", path, *shapes("x=4x8"), "--option", "migraphx_fp16_enable=1")
+    assert driver.compiles == 15
+    assert start(path, 2, options={"migraphx_fp16_enable": "1"}) == LOADED
+
+    path.write_bytes(times(3, batch=4))
+    assert "x=4x8: compiled in" in command("compile", path)
+    assert start(path, 3) == LOADED
+
+    pair = onnx.load_from_string(times(2))
+    pair.graph.node[0].output[0] = "t"
+    pair.graph.node.append(helper.make_node("Add", ["t", "z"], ["y"]))
+    pair.graph.input.append(helper.make_tensor_value_info("z", TensorProto.FLOAT, ["batch", 8]))
+    onnx.save(pair, path)
+    for given in (("x=2x8", "z=2x8", "x=3x8", "z=3x8"), ("z=2x8", "z=3x8")):
+        runs = command("compile", path, *shapes(*given), "--json")["runs"]
+        assert [run["shapes"] for run in runs] == [{"x": [n, 8], "z": [n, 8]} for n in (2, 3)]
+    uneven = shapes("x=1x8", "x=2x8", "x=3x8", "z=1x8", "z=2x8")
+    assert "names 'z' 2 times" in command("compile", path, *uneven, status=2)
+
+
+@on_migraphx
+@host("radeon")
+def test_compile_fails_if_it_does_not_fill_the_cache(command, path, tmp_path, driver, monkeypatch):
+    assert "no model file" in command("compile", tmp_path / "none.onnx", status=2)
+    assert "wants" in command("compile", path, *shapes("x=1x8", "x=1x9"), status=2)
+    assert driver.compiles == 0
+    driver.compile_error = 1
+    assert "Failed to call function" in command("compile", path, status=1)
+    driver.compile_error = 0
+
+    with slow_compiles(tmp_path):
+        before = driver.compiles
+        with subprocess.Popen([sys.executable, "-m", "ortrocm", "compile", path]) as process:
+            wait_for(lambda: driver.compiles > before)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(100) == -signal.SIGINT
+
+    monkeypatch.setenv("ORTROCM_CACHE_DIR", str(path / "cache"))
+    assert "has not been filled" in command("compile", path, status=1)
+    monkeypatch.setenv("ORTROCM_CACHE_DIR", "off")
+    assert "turned off" in command("compile", path, status=2)
+
+
+@builds("rocm")
+@host("radeon")
+def test_compile_says_that_the_rocm_provider_needs_none(command, path):
+    assert "only MIGraphX compiles" in command("compile", path, status=1)
+    assert not cache_root().exists()
+
+
+@on_migraphx
+@host("radeon")
+def test_cache_lists_and_clears(command, path, tmp_path, monkeypatch):
+    assert command("cache").startswith("0 programs")
+    assert not cache_root().exists()
+    odd = path.rename(tmp_path / "[bold]:smile: \x1b[2Jé.onnx")
+    start(odd, 2, rows(3), {"migraphx_fp16_enable": "1"})
+    (first,) = stored()
+    os.utime(first, (0, 1_700_000_000))
+    start(times(3, batch=4), 3)
+
+    report = command("cache", "--json")
+    new, old = report["entries"]
+    assert (new["model"], new["shapes"]) == ("a model from bytes", {"x": [4, 8]})
+    assert (old["model"], old["shapes"], old["precision"]) == (str(odd), {"x": [3, 8]}, "fp16")
+    assert old["size"] == sum(file.stat().st_size for file in first.iterdir())
+    assert old["last_used"].startswith("2023-11-1")
+    assert report["size"] == new["size"] + old["size"]
+    line = command("cache").splitlines()[2]
+    for cell in ("/[bold]:smile: \\x1b[2Jé.onnx", "x=3x8", "gfx1030:xnack- fp16", "2023-11-1"):
+        assert cell in line
+
+    (first / "entry.json").write_text('{"shapes": 1}')
+    assert "(damaged)" in command("cache")
+    (others := first.with_name("notes.txt")).touch()
+    assert command("cache", "clear").startswith("Removed 2 programs")
+    assert stored() == [others]
+    start(times(3), 3)
+    assert len(command("cache", "--clear", "--json")["removed"]) == 1
+
+    cache_root().chmod(0o777)
+    assert "other users can write" in command("cache", status=1)
+    monkeypatch.setenv("ORTROCM_CACHE_DIR", "off")
+    assert "turned off" in command("cache")
+
+
+@on_migraphx
+@host("radeon")
+def test_bench_reports_compiles_apart_from_runs(command, path, monkeypatch):
+    monkeypatch.setattr(bench_timing, "_SECONDS", 0.01)
+    cold = command("bench", path, "--json")["compile"]
+    assert (cold["compiles"], cold["loads"], cold["load_seconds"]) == (1, 0, 0)
+    assert cold["compile_seconds"] > 0
+    assert "compile:    0 compiled in 0.00 s, 1 loaded from the cache" in command("bench", path)
