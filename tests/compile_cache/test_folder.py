@@ -1,5 +1,6 @@
 """The cache on disk: where it is, who may use it, and what goes wrong with it."""
 
+import functools
 import json
 import os
 import shutil
@@ -7,12 +8,14 @@ import signal
 import stat
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnxruntime
 import pytest
 
-from ortrocm.providers import cache_folder, cache_lock, compiler
+from ortrocm.providers import cache_folder, cache_lock, compile_cache, compiler
 from ortrocm.providers.cache_key import digest_of_file
+from ortrocm.session.model_source import ModelSource
 from tests.models import rows
 from tests.simulator.hosts import MIB
 from tests.support import MIGRAPHX, builds, host
@@ -272,6 +275,27 @@ def test_the_providers_own_cache_is_honoured_and_made_safe(option, variable, tmp
         assert start(path, 4) == COMPILED
     monkeypatch.setenv("ORT_MIGRAPHX_DISABLE_COMPILED_MODEL_CACHING", "1")
     assert twice(times(5), 5) == [COMPILED, COMPILED]
+
+
+@on_migraphx
+@host("radeon")
+def test_the_files_of_an_ep_context_model_pass(tmp_path):
+    """AMD's plugin writes and reads those by the calls that its cache uses, in the same folder."""
+
+    def allowed(source, options):
+        calls = []
+        given = {"cache_dir": str(tmp_path)}
+        cache = compile_cache.for_session((), given, ModelSource(source, options))
+        programs = cache.serve(object(), guarded=True)
+        for call in ("load", "save"):
+            getattr(programs, call)(SimpleNamespace(allow=functools.partial(calls.append, call)))
+        return calls
+
+    plain, writing = onnxruntime.SessionOptions(), onnxruntime.SessionOptions()
+    writing.add_session_config_entry("ep.context_enable", "1")
+    assert allowed(times(2), plain) == []
+    assert allowed(times(2), writing) == ["save"]
+    assert allowed(times(2, "EPContext"), plain) == ["load"]
 
 
 def test_the_manual_gives_the_format():

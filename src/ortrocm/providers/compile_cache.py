@@ -1,4 +1,4 @@
-"""A compile cache underneath a provider, at MIGraphX's C API. A provider calls `for_session`.
+"""A compile cache underneath a provider, at MIGraphX's C API. It starts at `for_session`.
 
 The providers' own cache goes by a model's file name, and so returns other models' answers. This
 one sees what MIGraphX is given. csrc/hooks/migraphx_hooks.h is the other half: it asks `_advise`

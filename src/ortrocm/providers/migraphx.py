@@ -5,7 +5,6 @@ from typing import Any
 from ortrocm import installation
 from ortrocm._native import Manner
 from ortrocm.hardware.device import Device
-from ortrocm.providers import compile_cache
 from ortrocm.providers.options import MIGRAPHX, MIGRAPHX_CACHE_FOLDER, Options, without_quotes
 from ortrocm.providers.provider import Provider
 
@@ -20,11 +19,6 @@ class Migraphx(Provider):
         from ortrocm.memory.c_api import VERSION
 
         return "MIGraphX takes no other before ONNX Runtime 1.23" if VERSION < (1, 23) else None
-
-    def new_cache(
-        self, given: Options, source: compile_cache.Source
-    ) -> compile_cache.SessionCache | None:
-        return compile_cache.for_session((self.library,), given, source)
 
     def correct_report(self, reported: Options, limit: int | None) -> None:
         if MIGRAPHX_CACHE_FOLDER in reported:
