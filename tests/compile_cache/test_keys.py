@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import pytest
 from onnx import helper, numpy_helper
 
 from ortrocm.hardware import libraries
 from ortrocm.providers import compile_cache
 from tests.models import model, rows
-from tests.support import host
+from tests.simulator.build import distribution
+from tests.support import builds, host
 
 from .support import (
     COMPILED,
@@ -36,6 +36,7 @@ from .support import (
 )
 
 pytestmark = on_migraphx
+TUNE = "exhaustive_tune" if distribution() == "plugin" else "migraphx_exhaustive_tune"
 
 
 @host("radeon")
@@ -69,7 +70,7 @@ def test_another_model_never_hits_under_the_same_name_size_and_time(tmp_path):
             path.write_bytes(times(3, batch=batch))
         assert start(path, 3, square) == COMPILED
 
-        assert [start(save_external(times(4, batch=batch), path), 4, square)] == [COMPILED]
+        assert start(save_external(times(4, batch=batch), path), 4, square) == COMPILED
         with same_size_and_time(path, path.with_suffix(".data")):
             save_external(times(5, batch=batch), path)
         assert [start(path, 5, square) for _ in range(2)] == [COMPILED, LOADED]
@@ -81,8 +82,16 @@ def test_another_model_never_hits_under_the_same_name_size_and_time(tmp_path):
         path.write_bytes(times(2, "Mul"))
     np.testing.assert_array_equal(session(path).run(None, square)[0], square["x"] * weight)
 
-    for factors in ((2, 3), (2, 5), (7, 5)):  # one piece changes, and the other does not
-        start(split(*factors), np.prod(factors).item(), rows(1))
+    start(split(2, 3), 6)
+    assert start(split(2, 5), 10) == (1, 1)  # one piece has changed, and the other has not
+
+    # The same weights under each other's names.
+    left, right = np.triu(np.ones((8, 8), np.float32)), np.tril(np.ones((8, 8), np.float32))
+    nodes = [helper.make_node("MatMul", *names) for names in ((("x", "a"), "t"), (("t", "b"), "y"))]
+    for a, b in ((left, right), (right, left)):
+        weights = [numpy_helper.from_array(a, "a"), numpy_helper.from_array(b, "b")]
+        (answer,) = session(model(nodes, ["batch", 8], weights)).run(None, square)
+        np.testing.assert_array_equal(answer, square["x"] @ a @ b)
 
 
 @host("two_radeons")
@@ -94,7 +103,7 @@ def test_another_precision_tuning_or_shape_never_hits_and_a_twin_gpu_does(driver
     for running in (half, session(source, {"migraphx_fp16_enable": "1"})):
         np.testing.assert_array_equal(running.run(None, feed)[0], feed["x"].astype(np.float16))
     assert (driver.compiles, driver.loads) == (2, 1)
-    assert start(source, 1, feed, {"migraphx_exhaustive_tune": "1"}) == COMPILED
+    assert start(source, 1, feed, {TUNE: "1"}) == COMPILED
     assert start(source, 1, rows(5)) == COMPILED
 
     before = driver.gpus[0].allocations
@@ -151,12 +160,6 @@ def test_nothing_is_stored_under_a_key_that_may_not_be_whole(tmp_path, driver, c
         check(running, 2, rows())
     assert_left_out("model.data has changed")
 
-    noisy = onnx.load_from_string(times(2))
-    noisy.graph.node[0].output[0] = "t"
-    noisy.graph.node.append(helper.make_node("RandomNormalLike", ["t"], ["y"]))
-    session(noisy.SerializeToString()).run(None, rows())
-    assert_left_out("RandomNormalLike")
-
     with monkeypatch.context() as patch:
         patch.setenv("MIGRAPHX_DISABLE_MLIR", "1")  # too late for MIGraphX, which reads it once
         assert start(times(2), 2) == COMPILED
@@ -171,9 +174,9 @@ def test_nothing_is_stored_under_a_key_that_may_not_be_whole(tmp_path, driver, c
     assert [start(times(2), 2) for _ in range(2)] == [COMPILED, LOADED]
 
 
-@pytest.mark.builds("migraphx")
+@builds("migraphx")
 @host("radeon")
-def test_a_calibrated_program_is_neither_stored_nor_kept(tmp_path, caplog, monkeypatch):
+def test_a_calibrated_or_random_program_is_neither_stored_nor_kept(tmp_path, caplog, monkeypatch):
     (tmp_path / "table").write_text("TRT-8400-EntropyCalibration2\nx: 3c010a14\n")
     monkeypatch.setenv("ORT_MIGRAPHX_CACHE_PATH", str(tmp_path))
     monkeypatch.chdir(tmp_path)
@@ -187,3 +190,11 @@ def test_a_calibrated_program_is_neither_stored_nor_kept(tmp_path, caplog, monke
     assert stored() == []
     (message,) = warnings_in(caplog)
     assert "calibrated on live inputs" in message
+
+    noisy = onnx.load_from_string(times(2))
+    noisy.graph.node[0].output[0] = "t"
+    noisy.graph.node.append(helper.make_node("RandomNormalLike", ["t"], ["y"]))
+    running = session(noisy.SerializeToString())
+    assert cost(lambda: [running.run(None, rows(n)) for n in (1, 2) * 3]) == (6, 0)
+    assert stored() == []
+    assert "RandomNormalLike" in warnings_in(caplog)[0]

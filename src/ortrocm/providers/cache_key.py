@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from ortrocm import _native
 from ortrocm.hardware import hip, libraries
-from ortrocm.providers.model_outline import read_outline, without_graph_name
+from ortrocm.providers.model_outline import graph_fields, read_outline
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 FileState = tuple[int, ...]
@@ -23,6 +23,9 @@ _VARIABLES = ("MIGRAPHX_", "HIPRTC_")
 _CALIBRATED = ("quantize_int8", "quantize_fp8")
 # MIGraphX draws their numbers as it parses, by the clock (src/onnx/parse_randomnormal_ops.cpp).
 _RANDOM = ("RandomNormal", "RandomUniform", "Multinomial")
+# Fields of a GraphProto. Providers make its name and description from the model's path, and list
+# its weights and value types in the order of a hash table, which differs from session to session.
+_GRAPH_LABELS, _GRAPH_SETS = (2, 10), (5, 13)
 _CHUNK = 2**20
 
 
@@ -76,11 +79,7 @@ class Pieces:
         files = {path: self._digest_once(path) for path in paths}
         weights = set(outline.initializers)
         inputs = {name: outline.inputs[name] for name in sorted(outline.inputs.keys() - weights)}
-        digest = hashlib.sha256()
-        # Providers make that name from the model's path, and a model may move.
-        for part in without_graph_name(content):
-            digest.update(part)
-        return Piece(_digest(digest.hexdigest(), *files.values()), inputs, files)
+        return Piece(_digest(_digest_of_model(content), *files.values()), inputs, files)
 
     def _digest_once(self, path: str) -> str:
         if (state := _state(path)) not in self._file_digests:
@@ -169,6 +168,16 @@ def _build(callers: tuple[str, ...]) -> list[str]:
 
 def _digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+
+
+def _digest_of_model(content: memoryview) -> str:
+    in_order: list[str] = []
+    by_name: list[str] = []
+    for number, field in graph_fields(content):
+        if number not in _GRAPH_LABELS:
+            digests = by_name if number in _GRAPH_SETS else in_order
+            digests.append(hashlib.sha256(field).hexdigest())
+    return _digest(in_order, sorted(by_name))
 
 
 def _digest_of_path(path: str) -> str:
