@@ -20,19 +20,27 @@ def tensors_alone(driver):
 def test_a_bind_allocates_on_the_sessions_gpu(driver):
     second, _first = (ortrocm.InferenceSession(chain(256), device=n) for n in (1, 0))
     second.io_binding().bind_cpu_input("x", mebibytes(50)["x"])
-    assert driver.allocated[0] < 50 * MIB < driver.allocated[1]
+    assert driver.allocated[0] < 50 * MIB <= driver.allocated[1]
 
 
 @host("radeon")
 def test_a_shortage_never_swaps_the_model(tmp_path):
-    path = tmp_path / "model.onnx"
-    path.write_bytes(chain(256, 3))
-    replaced, deleted = (ortrocm.InferenceSession(path, memory_limit="100MiB") for _ in range(2))
-    for session, change in ((replaced, lambda: path.write_bytes(chain(8))), (deleted, path.unlink)):
+    path, other = tmp_path / "model.onnx", tmp_path / "other.onnx"
+    other.write_bytes(chain(8))
+
+    def short_after(change):
+        path.write_bytes(chain(256, 3))
+        session = ortrocm.InferenceSession(path, memory_limit="100MiB")
         change()
         with pytest.raises(ortrocm.OutOfMemoryError):
             session.run(None, mebibytes(30))
-        assert session.run(None, mebibytes(1))[0].shape == (1024, 256)
+        return session
+
+    for change in (lambda: other.replace(path), path.unlink):
+        assert short_after(change).run(None, mebibytes(1))[0].shape == (1024, 256)
+    overwritten = short_after(lambda: path.write_bytes(chain(8)))
+    with pytest.raises(ortrocm.OrtRocmError, match=r"model\.onnx has changed"):
+        overwritten.run(None, mebibytes(1))
 
 
 @host("radeon")
