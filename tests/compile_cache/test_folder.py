@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import stat
+import tempfile
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,12 +14,13 @@ from types import SimpleNamespace
 import onnxruntime
 import pytest
 
+from ortrocm import settings
 from ortrocm.providers import cache_folder, cache_lock, compile_cache, compiler
 from ortrocm.providers.cache_key import digest_of_file
 from ortrocm.session.model_source import ModelSource
 from tests.models import rows
 from tests.simulator.hosts import MIB
-from tests.support import MIGRAPHX, builds, host
+from tests.support import MIGRAPHX, builds, host, on
 
 from .support import (
     COMPILED,
@@ -296,6 +298,12 @@ def test_the_files_of_an_ep_context_model_pass(tmp_path):
     assert allowed(times(2), plain) == []
     assert allowed(times(2), writing) == ["save"]
     assert allowed(times(2, "EPContext"), plain) == ["load"]
+
+
+@pytest.mark.parametrize("where", ["here", on("radeon", "on a host")])
+def test_no_test_has_the_users_own_folder(where):
+    folder = Path(settings.cache_settings({}).folder)
+    assert folder.relative_to(tempfile.gettempdir()).parts[0].startswith(("programs-", "host-"))
 
 
 def test_the_manual_gives_the_format():
