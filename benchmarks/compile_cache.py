@@ -19,7 +19,9 @@ from ortrocm.providers import cache_key
 from ortrocm.sizes import GIB, MIB, format_size
 from tests.compile_cache.support import cost, slow_compiles, times, wait_for
 from tests.models import model, rows
+from tests.simulator.build import distribution
 from tests.simulator.driver import Driver
+from tests.simulator.plugin.stock import session_class
 from tests.support import MIGRAPHX
 
 WORKERS, SHAPES, RUNS = 6, 3, 60
@@ -27,7 +29,7 @@ LAYERS, WIDTH = 32, 4096  # 2 GiB
 
 
 def stock_session(source):
-    return onnxruntime.InferenceSession(source, providers=[MIGRAPHX])
+    return session_class()(source, None, [MIGRAPHX])
 
 
 MAKERS = {"stock": stock_session, "ortrocm": ortrocm.InferenceSession}
@@ -144,7 +146,7 @@ if sys.argv[1:]:
     maker, factor, folder, *counts = sys.argv[1:]
     Path(folder, f"{os.getpid()}.ready").touch()
     serve(maker, int(factor), map(int, counts))
-elif MIGRAPHX in onnxruntime.get_available_providers():
+elif distribution() in ("migraphx", "plugin"):
     main()
 else:
-    print("Skipped: this needs onnxruntime-migraphx.")
+    print("Skipped: this needs onnxruntime-migraphx or the plugin.")

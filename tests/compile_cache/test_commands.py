@@ -6,13 +6,15 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
 
 from ortrocm.cli import bench_timing, main
+from ortrocm.providers import tiny_models
 from tests.models import rows
-from tests.support import builds, host
+from tests.support import builds, host, python
 
 from .support import (
     LOADED,
@@ -104,6 +106,15 @@ def test_compile_fails_if_it_does_not_fill_the_cache(command, path, tmp_path, dr
     assert "has not been filled" in command("compile", path, status=1)
     monkeypatch.setenv("ORTROCM_CACHE_DIR", "off")
     assert "turned off" in command("compile", path, status=2)
+
+
+@on_migraphx
+@host("radeon")
+def test_the_doctor_tries_the_compiler_and_not_the_cache(driver):
+    start(tiny_models.square(), 1, {"x": np.eye(2, dtype=np.float32)})
+    assert len(stored()) == 1
+    python("from ortrocm.session.doctor_trials import *; list(run_small_models())")
+    assert (driver.loads, len(stored())) == (0, 1)
 
 
 @builds("rocm")

@@ -9,11 +9,11 @@ import onnxruntime
 import pytest
 
 import ortrocm
+from ortrocm import metrics
 from ortrocm.providers import compile_cache, compiler
-from ortrocm.session import registry
 from tests.models import rows
 from tests.simulator.hosts import MIB
-from tests.support import NO_GUARD, host, in_threads, sanitized
+from tests.support import NO_GUARD, host, in_threads
 
 from .support import (
     COMPILED,
@@ -35,6 +35,10 @@ pytestmark = on_migraphx
 WIDE = 2048  # a weight of 16 MiB
 
 
+def published_compiles():
+    return [model.row.compiles for model in metrics.current_models()]
+
+
 def cycle(running, counts, factor=2, width=8):
     return cost(lambda: [check(running, factor, rows(count, width)) for count in counts])
 
@@ -43,11 +47,10 @@ def cycle(running, counts, factor=2, width=8):
 def test_shapes_that_come_back_are_free(driver, monkeypatch):
     with session(times(2)) as running:
         assert cycle(running, [1, 2, 3] * 20) == (3, 3)
-        (entry,) = registry.open_sessions().values()
-        assert entry.compiles == 3
+        assert published_compiles() == [3]
         running.unload()
         assert cycle(running, [1, 4]) == (1, 1)
-        assert entry.compiles == 4
+        assert published_compiles() == [4]
 
         many = list(range(1, compile_cache.MOST_KEPT + 1))
         cycle(running, many * 2)
@@ -100,7 +103,11 @@ def test_kept_programs_give_way(driver):
     driver.occupy(compute=driver.gpu.total - driver.gpu.held - 8 * MIB)
     assert start(source, 2, rows(1, WIDE)) == LOADED
     assert programs(running) == 2
-    assert (registry.shortages.count, driver.host_spills, driver.bad_frees) == (0, 0, 0)
+    assert (
+        sum(m.row.shortages for m in metrics.current_models()),
+        driver.host_spills,
+        driver.bad_frees,
+    ) == (0, 0, 0)
 
     driver.occupy(compute=0)
     before = stored(), driver.compiles
@@ -114,7 +121,6 @@ def test_without_the_guard_none_is_kept_since_none_could_give_way():
     assert cycle(session(times(2)), [1, 2] * 3) == (2, 4)
 
 
-@sanitized
 @host("radeon")
 def test_threads_and_bindings_get_the_answers_for_their_own_shapes(driver):
     driver.late_streams = 1

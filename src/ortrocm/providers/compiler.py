@@ -50,6 +50,7 @@ class Compiler:
     model: str
     compiles: Compiles = field(default_factory=Compiles)
     warns_of_many_shapes: bool = True
+    publish: Callable[[int], object] | None = None  # is told the count as each compile begins
     _shapes: dict[str, set[Shapes]] = field(default_factory=lambda: defaultdict(set))  # by piece
 
     def obtain(self, request: MigraphxRequest, job: Job) -> bool:
@@ -90,6 +91,8 @@ class Compiler:
         log.debug("Compiling %s", self._describe(variant))
         start = time.perf_counter()
         self.compiles.count += 1
+        if self.publish:
+            self.publish(self.compiles.count)
         request.start_compile()
         succeeded = _wait(request, show_life, self._notice("MIGraphX is compiling", variant))
         self.compiles.seconds += (seconds := time.perf_counter() - start)
