@@ -103,11 +103,8 @@ def test_kept_programs_give_way(driver):
     driver.occupy(compute=driver.gpu.total - driver.gpu.held - 8 * MIB)
     assert start(source, 2, rows(1, WIDE)) == LOADED
     assert programs(running) == 2
-    assert (
-        sum(m.row.shortages for m in metrics.current_models()),
-        driver.host_spills,
-        driver.bad_frees,
-    ) == (0, 0, 0)
+    assert [(m.row.shortages, m.row.unloads) for m in metrics.current_models()] == [(0, 0)]
+    assert (driver.host_spills, driver.bad_frees) == (0, 0)
 
     driver.occupy(compute=0)
     before = stored(), driver.compiles
