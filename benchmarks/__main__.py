@@ -22,7 +22,7 @@ RUNS = {
         "placement": INSTINCTS,
         "scaling": INSTINCTS,
     },
-    "migraphx": {"overhead": RADEON},
+    "migraphx": {"overhead": RADEON, "compile_cache": RADEON},
 }
 
 known = list(dict.fromkeys(itertools.chain(*RUNS.values())))

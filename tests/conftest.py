@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -18,9 +19,15 @@ from tests.simulator.requirements import unavailable
 TIMEOUT = 240
 
 
-def pytest_configure():
+def pytest_configure(config):
     # A shell starts background jobs with Ctrl-C ignored, which child processes would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if "SIMULATED_HOST" not in os.environ:  # a simulated host has a compile cache of its own
+        folder = tempfile.TemporaryDirectory(prefix="programs-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["ORTROCM_CACHE_DIR"] = folder.name
+        for name in ("ORT_MIGRAPHX_MODEL_CACHE_PATH", "ORT_MIGRAPHX_CACHE_DIR"):
+            os.environ.pop(name, None)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -74,6 +74,13 @@ void bind_gpu(py::module_& module) {
              Budget& process = gpu.supply.process;
              process.limit = limit.value_or(kUnlimited);
              gpu.supply.give_back(lock, less(process.booked, process.limit));
+             while (process.booked > process.limit && gpu.supply.drop_spare(lock, nullptr))
+               continue;
+           })
+      .def("drop_spare",
+           [](Gpu& gpu) {
+             Lock lock;
+             return gpu.supply.drop_spare(lock, nullptr);
            })
       .def("set_reservation",
            [](Gpu& gpu, uint64_t bytes) {

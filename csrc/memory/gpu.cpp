@@ -116,6 +116,7 @@ bool Gpu::free(Call* call, void* pointer) {
 void Gpu::trim(Account& account, bool closing) {
   Lock lock;
   account.closed |= closing;
+  while (supply.drop_spare(lock, &account)) continue;
   pool.trim(lock, account);
 }
 

@@ -10,7 +10,10 @@ Grant Supply::book(Lock& lock, Account& account, uint64_t size,
     return Grant{hip_api::kOutOfMemory, Refusal{cause, size, account.reserved}};
   };
   for (;;) {
-    if (auto cause = make_room(lock, account, size)) return refuse(*cause);
+    if (auto cause = make_room(lock, account, size)) {
+      if (drop_spare(lock, cause == Refusal::kSessionLimit ? &account : nullptr)) continue;
+      return refuse(*cause);
+    }
     account.budget.booked += size;
     process.booked += size;
     requested_ += size;
@@ -23,7 +26,8 @@ Grant Supply::book(Lock& lock, Account& account, uint64_t size,
     refund(account, size);
     if (status != hip_api::kOutOfMemory) return {status};
     // When the driver itself refuses, there is no telling how much is missing.
-    if (!reclaim(lock, missing ? missing : idle_bytes_ + releasing_, nullptr, size))
+    if (!reclaim(lock, missing ? missing : idle_bytes_ + releasing_, nullptr, size) &&
+        !drop_spare(lock, nullptr))
       return refuse(Refusal::kGpuFull);
   }
 }
@@ -170,6 +174,13 @@ void Supply::give_back_closed(Lock& lock) {
   for (auto [size, block] : idle_)
     if (block->account->closed) chosen.push_back(block);
   release(lock, chosen);
+}
+
+bool Supply::drop_spare(Lock& lock, const Account* only) {
+  auto spare = spares.take(only);
+  if (!spare) return false;
+  lock.released([&] { driver_.blocking([&] { spare.reset(); }); });
+  return true;
 }
 
 void Supply::release(Lock& lock, const std::vector<Block*>& blocks) {

@@ -2,7 +2,8 @@
 //
 // A request is booked against the session's and the process's budget, then held against what the
 // GPU has free at that moment, and only then passed to the driver. Where it does not fit, idle
-// blocks go back first, whichever session they belong to. It is refused only when none are left.
+// blocks go back first, whichever session they belong to, and then spares. It is refused only when
+// none are left.
 #pragma once
 
 #include <functional>
@@ -11,6 +12,7 @@
 
 #include "call.h"
 #include "driver.h"
+#include "spares.h"
 
 namespace ortrocm::memory {
 
@@ -26,6 +28,7 @@ class Supply {
 
   Budget process;            // for all sessions together
   uint64_t reservation = 0;  // what other processes leave alone for all of them
+  Spares spares;
 
   // Books `size` bytes, and has `allocate` get them from the driver. The caller then adds them to
   // what the account has reserved, or refunds them.
@@ -49,6 +52,8 @@ class Supply {
   // only its own. Those that a request for `wanted` bytes has just outgrown go first.
   void give_back(Lock& lock, uint64_t bytes, const Account* only = nullptr, size_t wanted = 0);
   void give_back_closed(Lock& lock);
+  // False if there is none that would free anything. With an account, only one of its own.
+  bool drop_spare(Lock& lock, const Account* only);
 
   // What could still be allocated if all idle blocks went back: under the process's limit, and
   // under both that and what the GPU has free for this account.

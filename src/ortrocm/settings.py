@@ -69,6 +69,15 @@ class Settings:
         return self.device is not None and not self.auto_device
 
 
+@dataclass(frozen=True)
+class CacheSettings:
+    folder: str | None  # None for no cache
+    limit: Limit
+    named: bool = False  # by the user, who then answers for who can write there
+    of_provider: bool = False  # the provider has been given a folder for its own cache
+    recompile: bool = False
+
+
 def is_auto(device: object) -> bool:
     return isinstance(device, str) and unquoted(device).lower() == "auto"
 
@@ -106,6 +115,31 @@ def guard_enabled() -> bool:
 def ledger_folder() -> str | None:
     _, value = _first("ledger_dir", None, {}, ())
     return os.path.abspath(os.path.expanduser(str(value))) if value else None
+
+
+def cache_settings(options: Mapping[str, str]) -> CacheSettings:
+    """The providers' own settings come first. Among those a variable wins, as it does on stock."""
+
+    def theirs(variables: tuple[str, ...], names: tuple[str, ...]) -> str:
+        given = [os.environ.get(f"ORT_MIGRAPHX_{name}", "") for name in variables]
+        given += [options.get(name, "") for name in names]
+        return next(filter(None, map(unquoted, given)), "")
+
+    setting, size = _first("cache_limit", None, {}, ())
+    limit = parse_limit("auto" if size is None else size, setting)
+    own = theirs(("MODEL_CACHE_PATH", "CACHE_DIR"), ("migraphx_model_cache_dir", "cache_dir"))
+    named = own or str(_first("cache_dir", None, {}, ())[1] or "on")
+    word = "" if own else named.lower()
+    disabled = theirs(("DISABLE_COMPILED_MODEL_CACHING",), ("disable_caching",)).lower() in _TRUE
+    if disabled or word in (*_FALSE, "none"):
+        return CacheSettings(None, limit, of_provider=bool(own))
+    recompile = theirs(("FORCE_RECOMPILE",), ("force_recompile",)).lower() in _TRUE
+    if word not in (*_TRUE, "auto"):
+        folder = os.path.abspath(os.path.expanduser(named))
+        return CacheSettings(folder, limit, True, bool(own), recompile)
+    home = os.environ.get("XDG_CACHE_HOME", "")
+    home = home if os.path.isabs(home) else os.path.expanduser("~/.cache")
+    return CacheSettings(os.path.join(home, "ortrocm"), limit, recompile=recompile)
 
 
 def _ray_share() -> Limit | None:

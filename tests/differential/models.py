@@ -5,6 +5,7 @@ All numbers are small integers, which makes every answer exact on the GPU and th
 """
 
 import functools
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +13,13 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from tests.differential.search import EDITION
 from tests.models import model
 from tests.simulator.build import distribution
 from tests.support import AMD, MIGRAPHX
 
 LOOP_TURNS = 3
+FACTOR = 1 + int(os.environ.get(EDITION, 0))  # of every weight
 # Each kind of model, and the places by which it rolls its input's last axis.
 SHIFTS = {"matmul": 3, "conv": 0, "conv_transpose": 0, "loop": LOOP_TURNS, "external": 5}
 KINDS = tuple(SHIFTS)
@@ -60,7 +63,8 @@ def source(kind, folder):
 
 
 def shift_matrix(name, shift, width=WIDTH):
-    return numpy_helper.from_array(np.roll(np.eye(width, dtype=np.float32), shift, 1), name)
+    matrix = np.roll(np.eye(width, dtype=np.float32), shift, 1)
+    return numpy_helper.from_array(FACTOR * matrix, name)
 
 
 def shifting(*shifts, width=WIDTH):
@@ -79,7 +83,7 @@ def convolution(operator):
     identity = np.eye(CHANNELS, dtype=np.float32).reshape(CHANNELS, CHANNELS, 1, 1)
     node = helper.make_node(operator, ["x", "w"], ["y"])
     shape = ["batch", CHANNELS, "height", COLUMNS]
-    return model([node], shape, [numpy_helper.from_array(identity, "w")])
+    return model([node], shape, [numpy_helper.from_array(FACTOR * identity, "w")])
 
 
 def loop():
@@ -117,6 +121,8 @@ def save_with_external_weights(serialized, path):
     """Writes the weights beside the model, in a file whose name ends in `.data`."""
     external = {"location": f"{path.name}.data", "size_threshold": 0}
     onnx.save(onnx.load_from_string(serialized), path, save_as_external_data=True, **external)
+    for file in (path, path.with_name(external["location"])):
+        os.utime(file, (0, 0))  # as a reproducible build leaves them
     return path
 
 

@@ -13,6 +13,7 @@ from tests.simulator import launch
 
 HOST = "two_radeons"  # ortrocm gets the first GPU, and stock the second
 ROOT = Path(__file__).parents[2]
+EDITION = "DIFFERENTIAL_EDITION"  # a variable: which weights the models have in this start
 NEW_EXAMPLE = "-- a new example"
 
 
@@ -29,6 +30,7 @@ class Search:
     examples: int
     hazards: Sequence[str]
     shrink: bool = False
+    starts: int = 1
 
     @classmethod
     def from_json(cls, text):
@@ -38,12 +40,12 @@ class Search:
     def replay(self):
         return (
             f"python -m tests.differential.soak --seed {self.seed} --examples {self.examples} "
-            f"--hazards {' '.join(self.hazards)}"
+            f"--starts {self.starts} --hazards {' '.join(self.hazards)}"
         ).strip()
 
     def run(self, *, enter_host):
         with tempfile.NamedTemporaryFile("r") as journal:
-            command = [sys.executable, "-X", "faulthandler", "-m", "tests.differential.worker"]
+            command = [sys.executable, "-m", "tests.differential.restarts"]
             command += [json.dumps(dataclasses.asdict(self)), journal.name]
             here = contextlib.nullcontext({"args": command})
             with launch.simulated(HOST, command) if enter_host else here as process:

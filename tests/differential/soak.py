@@ -22,6 +22,12 @@ def parse_arguments():
     parser.add_argument(
         "--hazards", nargs="*", choices=HAZARDS, default=HAZARDS, help="how memory may run short"
     )
+    parser.add_argument(
+        "--starts",
+        type=int,
+        default=1 if distribution() == "rocm" else 3,
+        help="processes for each seed, on one compile cache; the weights change between them",
+    )
     parser.add_argument("--shrink", action="store_true", help="shorten a program that fails")
     parser.add_argument("--keep-going", action="store_true", help="go on after a failure")
     return parser.parse_args()
@@ -42,7 +48,9 @@ def main():
         sys.exit("Cannot run: this needs onnxruntime-rocm, onnxruntime-migraphx or the plugin")
     reports = []
     for seed in new_seeds(arguments.minutes) if arguments.seed is None else [arguments.seed]:
-        search = Search(seed, arguments.examples, arguments.hazards, arguments.shrink)
+        search = Search(
+            seed, arguments.examples, arguments.hazards, arguments.shrink, arguments.starts
+        )
         print(f"Seed {seed}: {search.replay}", flush=True)
         reports.append(search.run(enter_host=True))
         if failure := reports[-1].failure:

@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import tempfile
 import warnings
 
 import hypothesis
@@ -65,18 +64,17 @@ def explore(search, journal, stock, folder):
     run_state_machine_as_test(new_example, settings=settings)
 
 
-def main(search, journal_path):
+def main(search, journal_path, folder):
     warnings.simplefilter("error")
     warnings.filterwarnings("ignore", "Models are being loaded over and over")
     logging.getLogger("ortrocm").setLevel(logging.ERROR)
     onnxruntime.set_default_logger_severity(4)
     with (
-        open(journal_path, "w", buffering=1) as file,
-        tempfile.TemporaryDirectory() as folder,
+        open(journal_path, "a", buffering=1) as file,
         stock_program(folder) as stock,
     ):
         explore(search, lambda step: print(step, file=file), stock, folder)
 
 
 if __name__ == "__main__":
-    main(Search.from_json(sys.argv[1]), sys.argv[2])
+    main(Search.from_json(sys.argv[1]), *sys.argv[2:])

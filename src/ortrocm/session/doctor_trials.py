@@ -28,6 +28,7 @@ def run_small_models() -> Facts:
     import onnxruntime
 
     session_type = session_class(required=True)
+    _bypass_cache()
     yield {"onnxruntime": onnxruntime.__version__}
     with session_type(tiny_models.relu(), require_gpu=True) as session:
         device = session.plan.device
@@ -45,6 +46,7 @@ def run_model(model: str, length: int) -> Facts:
     """MIGraphX compiles a model with open axes only when it runs."""
     import onnxruntime
 
+    _bypass_cache()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 0
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -86,6 +88,7 @@ def log_refusals(model: str) -> Facts:
     """The provider lists the nodes that it refuses only as it dumps a model (GetCapability)."""
     import onnxruntime
 
+    _bypass_cache()
     session_type = session_class(required=True)
     session_type(tiny_models.relu(), require_gpu=True).close()  # the loader's path can be relative
     os.environ["ORT_MIGRAPHX_DUMP_MODEL_OPS"] = "1"
@@ -93,6 +96,11 @@ def log_refusals(model: str) -> Facts:
     onnxruntime.set_default_logger_severity(0)
     session_type(model, require_gpu=False)
     yield {}
+
+
+def _bypass_cache() -> None:
+    """A program from the compile cache would not show whether MIGraphX can compile."""
+    os.environ["ORT_MIGRAPHX_DISABLE_COMPILED_MODEL_CACHING"] = "1"
 
 
 def _feed(session: Any, length: int) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from ortrocm.hardware.memory import MemoryInfo
 from ortrocm.memory import c_api, process_limit
 from ortrocm.memory.budget import Budget
 from ortrocm.providers.choice import Choice
+from ortrocm.providers.model_outline import Outline
 from ortrocm.providers.trial import Trials
-from ortrocm.session.model_outline import Outline
 from ortrocm.settings import Settings
 from ortrocm.sizes import format_size
 

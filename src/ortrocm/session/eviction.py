@@ -24,6 +24,8 @@ def make_room_to_load(session: Entry, weights: int) -> None:
     """Spares a load that would be refused halfway."""
     account = session.account
     if weights <= (account.cap or weights):
+        while weights > account.room() and account.gpu_memory.drop_spare():
+            pass
         evict(account.device.index, weights - account.room())
 
 

@@ -5,6 +5,7 @@ those that overlapped it, are repeated one by one on a model that is loaded afre
 """
 
 import contextlib
+import functools
 import logging
 import re
 import sys
@@ -20,6 +21,7 @@ from ortrocm.memory import out_of_memory
 from ortrocm.memory.account import SessionAccount
 from ortrocm.memory.out_of_memory import Shortage
 from ortrocm.memory.plan import Plan
+from ortrocm.providers.compiler import Compiler
 from ortrocm.session import eviction, idle, provider_variables, registry, room
 from ortrocm.session.loaded_model import LoadedModel, StaleWeights
 from ortrocm.session.model_source import ModelChanged
@@ -52,6 +54,8 @@ class GpuOwner(Owner):
         self._timers = idle.timers(self, unload_after)
         self.record = registry.add(self)
         eviction.enable(self.account)
+        if self.compiler:
+            self.compiler.publish = functools.partial(setattr, self.record, "compiles")
         try:
             self._model = self._load()
             self.attributes = self._model.attributes()
@@ -68,6 +72,10 @@ class GpuOwner(Owner):
     @property
     def account(self) -> SessionAccount:
         return self._recipe.account
+
+    @property
+    def compiler(self) -> Compiler | None:
+        return self._recipe.cache.compiler if self._recipe.cache else None
 
     @property
     def busy(self) -> bool:

@@ -47,11 +47,13 @@ class LoadedModel:
         pooled: bool = False,
         trimmable_arena: bool = False,
         files: object = None,
+        programs: object = None,
         weights_in_place: Callable[[], bool] | None = None,
     ) -> None:
         self.stock, self.account, self.memory = stock, account, memory
         self.pooled, self._trimmable_arena = pooled, trimmable_arena
         self._files = files  # a copy that it was loaded from
+        self._programs = programs  # those that are kept for other shapes
         self.weights_in_place, self._shapes = weights_in_place, list[Any]()
         self.leases = _native.Leases()
         self.retired = False
@@ -113,4 +115,4 @@ class LoadedModel:
         finally:
             # The traceback of a failed run may keep `stock`, so it is emptied too.
             vars(self.stock).clear()
-            self.stock = self._files = None
+            self.stock = self._files = self._programs = None

@@ -16,7 +16,7 @@ import onnxruntime
 
 from ortrocm.errors import OrtRocmError
 from ortrocm.memory import c_api
-from ortrocm.session.model_outline import Outline, read_outline
+from ortrocm.providers.model_outline import Outline, read_outline
 
 # An open file stays readable after it is deleted or replaced. Beyond this many, a model is
 # copied before it is unloaded.
@@ -135,6 +135,16 @@ class ModelSource:
             self._lost = f"its weights did not all come from files that can be read again: {error}"
         self.size = sum(file.status.st_size for file in self._files.values())
         self.size += len(model) if isinstance(model, bytes) else 0
+
+    @property
+    def label(self) -> str:
+        return os.path.join(self._folder, self.name) if self.name else "a model from bytes"
+
+    def reads_ep_context(self) -> bool:
+        return "EPContext" in self.outline.operators
+
+    def writes_ep_context(self) -> bool:
+        return c_api.config_entry(self._options, "ep.context_enable") == "1"
 
     def first(self) -> str | bytes:
         """What to load. A provider may read external weights later, from another working folder."""

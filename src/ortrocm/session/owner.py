@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from ortrocm import _native
 from ortrocm.errors import ProviderError
 from ortrocm.memory.plan import Plan
+from ortrocm.providers.compiler import Compiler
 from ortrocm.providers.options import CPU
 from ortrocm.session.loaded_model import LoadedModel
 
@@ -32,6 +33,10 @@ class Owner:
     @property
     def loaded(self) -> bool:
         return self._model is not None
+
+    @property
+    def compiler(self) -> Compiler | None:
+        return None
 
     def call(self, attempt: Attempt[T], arguments: tuple[Any, ...]) -> T:
         """The caller holds a lease on `calls`, and has seen `open`."""

@@ -8,6 +8,7 @@ from onnxruntime.capi import _pybind_state
 
 from ortrocm.memory import c_api
 from ortrocm.memory.account import SessionAccount
+from ortrocm.providers import compile_cache
 from ortrocm.providers.options import CPU, Options
 from ortrocm.providers.provider import Provider
 from ortrocm.session import metadata
@@ -33,9 +34,17 @@ class Recipe:
     profiling_ended: bool = False
     later_calls: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
 
+    cache: compile_cache.SessionCache | None = None
+
+    def __post_init__(self) -> None:
+        if provider := next((p for p in self.managed if p.compiles_for_each_shape), None):
+            given = self.providers[provider.name]
+            self.cache = compile_cache.for_session((provider.library,), given, self.source)
+
     def load(self, *, alone: bool) -> LoadedModel:
         serial = any(provider.compiles_for_each_shape for provider in self.managed)
         memory = self.account.new_model(pooled=self.pooled, one_run_at_a_time=serial)
+        programs = self.cache and self.cache.serve(memory, guarded=self.account.guarded)
         model, files = self.source.again() if self.loads else (self.source.first(), None)
         stock = memory.load(lambda: self._make_stock(model), self.source.size, alone)
         if self.loads:
@@ -58,6 +67,7 @@ class Recipe:
             pooled=self.pooled,
             trimmable_arena=self.trimmable_arena,
             files=files,
+            programs=programs,
             weights_in_place=self.source.weights_in_place if rereads and not files else None,
         )
 

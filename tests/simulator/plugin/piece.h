@@ -55,10 +55,11 @@ class Piece : public OrtNodeComputeInfo {
   void compile(const Shapes& shapes = {}) {
     auto file_options = make(migraphx_file_options_destroy, migraphx_file_options_create);
     std::string file = cache_file(shapes);
-    if (std::filesystem::exists(file)) {
-      program_ = make(migraphx_program_destroy, migraphx_load, file.c_str(), file_options.get());
-      return;
-    }
+    if (std::filesystem::exists(file)) try {
+        program_ = make(migraphx_program_destroy, migraphx_load, file.c_str(), file_options.get());
+        return;
+      } catch (const std::exception&) {  // AMD's compiles then (load_compiled_program in mgx_ep.cc)
+      }
     for (size_t i = 0; i < shapes.size(); ++i)
       check(migraphx_onnx_options_set_input_parameter_shape(parsing_.get(), inputs_[i].c_str(),
                                                             shapes[i].data(), shapes[i].size()));
