@@ -1,6 +1,7 @@
 import dataclasses
 import os
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,11 @@ def buses():
     return [device.pci_address[5:7] for device in ortrocm.devices()]
 
 
-@pytest.mark.parametrize("name", [on(name, name) for name in HOSTS if name != "wsl2"])
+# test_apus.py has the hosts that differ only in their memory.
+LISTED = [name for name in HOSTS if name != "wsl2" and not name.startswith("apu_with")]
+
+
+@pytest.mark.parametrize("name", [on(name, name) for name in LISTED])
 def test_lists_what_hip_lists_without_starting_it(name, driver):
     usable = [gpu for gpu in gpus() if gpu.in_container]
     predicted = ortrocm.devices()
@@ -115,13 +120,36 @@ def test_hip_reads_uuids_from_6_2(release, visible, tmp_path):
     assert buses() == visible
 
 
+class TorchDevice:
+    type, index = "cuda", 2
+
+    def __str__(self):
+        return "cuda:2"
+
+
+@host("four_shuffled", env={"HIP_VISIBLE_DEVICES": "2,0"})
+def test_listing_opens_no_node_twice_and_no_hidden_one():
+    opened = []
+    sys.addaudithook(lambda event, details: event == "open" and opened.append(str(details[0])))
+    for _ in range(3):
+        assert buses() == ["83", "c3"]
+    nodes = [f"/dev/dri/renderD{gpus()[node].render_minor}" for node in (2, 0)]
+    assert [path for path in opened if path.startswith("/dev/")] == ["/dev/kfd", *nodes]
+
+
 @host("four_shuffled")
 def test_ways_to_name_a_device():
     third = ortrocm.devices()[2]
     renumbered = dataclasses.replace(third, index=0)
     for name in (2, "2", "0000:83:00.0", "83:00.0", "gpu-0CC350277756F7A7", third, renumbered):
         assert ortrocm.memory_info(name, source="sysfs").total == gpus()[2].vram
-    for missing in (4, -1, "0000:84:00.0", "GPU-0000000000000001"):
+    for name in ("cuda:2", "GPU 2", " 'hip:2' ", "rocm:2", TorchDevice(), "\ufeff2\r\n"):
+        assert survey().find(name).device == third
+    assert survey().find("cuda").device.index == 0
+    for name, cause in (("cpu", "CPUExecutionProvider"), ("0,1", "SessionPool")):
+        with pytest.raises(ValueError, match=cause):
+            survey().find(name)
+    for missing in ("cuda:4", 4, -1, "0000:84:00.0", "GPU-0000000000000001"):
         with pytest.raises(ortrocm.NoDeviceError, match=r"(?s)GPU 0 .*GPU 3 .*0000:43:00.0"):
             ortrocm.memory_info(missing)
     with pytest.raises(ValueError, match="PCI address"):

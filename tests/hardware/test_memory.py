@@ -1,5 +1,7 @@
 import concurrent.futures
+import importlib.util
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from ortrocm.hardware import libraries
 from ortrocm.sizes import GIB, MIB
 from tests.hardware.sources import ONLY_AMDSMI, smi_libraries
 from tests.simulator import clients, parts
+from tests.simulator.build import stand_ins
 from tests.support import card_file, gpus, host, in_forked_child, on, sanitized
 
 
@@ -47,22 +50,6 @@ def test_an_apu_reports_its_shared_pool_within_host_memory(source, driver):
     assert (info.free, info.total) == (7 * GIB, 8 * GIB)
     Path("/proc/meminfo").write_text("MemTotal: 33554432 kB\nMemAvailable:    3145728 kB\n")
     assert ortrocm.memory_info(source=source).free == 3 * GIB
-
-
-@host("apu", meminfo=True)
-@pytest.mark.parametrize("source", ["hip", "sysfs"])
-@sanitized
-def test_an_apu_is_capped_by_the_cgroup(source):
-    Path("/proc/meminfo").write_text("MemAvailable: 20971520 kB\n")
-    version_1 = {"limit_in_bytes": 4 * GIB, "usage_in_bytes": 3 * GIB}
-    version_2 = {"max": 4 * GIB, "current": 3 * GIB}
-    stat = f"anon 5\ninactive_file {GIB}\ntotal_inactive_file {GIB}"
-    for folder, files in (("/sys/fs/cgroup", version_2), ("/sys/fs/cgroup/memory", version_1)):
-        Path(folder).mkdir(exist_ok=True)
-        for name, value in {**files, "stat": stat}.items():
-            Path(folder, f"memory.{name}").write_text(f"{value}\n")
-    info = ortrocm.memory_info(source=source)
-    assert (info.free, info.total) == (2 * GIB, 4 * GIB)
 
 
 @host("apu_on_old_kernel")
@@ -214,3 +201,18 @@ def test_the_real_hip_library_with_no_kernel_driver_is_passed_over():
 def test_an_unknown_source():
     with pytest.raises(ValueError, match="hip, rocm_smi, amdsmi, sysfs"):
         ortrocm.memory_info(source="rocm-smi")
+
+
+@host("radeon", prepare=smi_libraries(rocm_smi=False, amdsmi=False))
+def test_an_amdsmi_that_bundles_its_library(driver, tmp_path, monkeypatch):
+    """The installed package, laid out as AMD's later wheels are: with no libamd_smi.so anywhere."""
+    installed = Path(importlib.util.find_spec("amdsmi").origin).parent
+    package = Path(shutil.copytree(installed, tmp_path / "amdsmi"))
+    bundled = shutil.copy(stand_ins() / "amdsmi/libamd_smi.so", package / "libamd_smi_python.so")
+    wrapper = package / "amdsmi_wrapper.py"
+    loader = f"find_smi_library = lambda: (ctypes.CDLL({str(bundled)!r}), '')\n"
+    before, call, after = wrapper.read_text().partition("try:\n    _libraries['libamd_smi.so']")
+    wrapper.write_text(before + loader + call + after)
+    monkeypatch.syspath_prepend(tmp_path)
+    driver.occupy(compute=GIB)
+    assert ortrocm.memory_info(source="amdsmi").free == 15 * GIB

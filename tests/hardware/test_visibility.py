@@ -9,12 +9,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ortrocm
-from ortrocm.hardware.visibility import Masks, apply_masks
+from ortrocm.hardware.visibility import Masks, apply_masks, mask_for_only
 from tests.properties import seeded
 from tests.simulator import clients
 from tests.support import gpus, in_forked_child, on
 
 TABLE = json.loads((Path(__file__).parents[1] / "data/visibility_cases.json").read_text())
+TABLE["cases"] += [
+    {"why": why, "env": env, "visible": visible}
+    for why, env, visible in (
+        ("spaces around quotes go with them", {"CUDA_VISIBLE_DEVICES": ' "0,1" '}, [0, 1]),
+        ("spaces inside quotes stay", {"HIP_VISIBLE_DEVICES": '" 0,1"'}, []),
+        ("a tab beside quotes stays", {"HIP_VISIBLE_DEVICES": '\t"0,1"'}, []),
+        ("spaced bare quotes", {"HIP_VISIBLE_DEVICES": ' "" ', "CUDA_VISIBLE_DEVICES": "2"}, [2]),
+    )
+]
 CASES = [(part["gpus"], case) for part in (TABLE, TABLE["extra_host"]) for case in part["cases"]]
 UUIDS = TABLE["gpus"]
 
@@ -76,3 +85,7 @@ def test_hip_counts_among_what_rocr_left(outer, inner, count, by_uuid):
     rocr = ",".join(UUIDS[i] if by_uuid else str(i) for i in outer)
     hip = ",".join(map(str, inner[:count]))
     assert apply_masks(UUIDS, Masks(rocr, hip)).visible == [outer[i] for i in inner[:count]]
+
+
+def test_narrowing_a_quoted_mask():
+    assert [mask_for_only(index, Masks(cuda=' "3,1" ')) for index in (0, 1)] == ["3", "1"]

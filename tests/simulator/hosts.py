@@ -57,6 +57,7 @@ class Gpu:
 class Host:
     gpus: tuple[Gpu, ...]
     wsl: bool = False  # /dev/dxg, and no amdgpu driver
+    ram: int = 0  # for a /proc/meminfo of its own
 
 
 def instinct(card, **fields):
@@ -82,6 +83,8 @@ APU = Gpu(
     shared_pool=8 * GIB,
     integrated=True,
 )
+STRIX_HALO = replace(APU, name="AMD Radeon 8060S", gfx=110501, pci_id=0x1586)
+MI300A = replace(instinct(0), name="AMD Instinct MI300A", pci_id=0x74A0, vram=0, integrated=True)
 INSTINCTS = tuple(instinct(n) for n in range(8))
 
 HOSTS = {
@@ -89,10 +92,25 @@ HOSTS = {
     "radeon": Host((RADEON,)),
     "headless_radeon": Host((replace(RADEON, card=1),)),
     "two_radeons": Host((RADEON, replace(RADEON, bus=0x07, card=1, unique_id=0x77))),
+    "old_card_first": Host(
+        (
+            replace(RADEON, name="AMD Radeon RX 5700 XT", gfx=100100, pci_id=0x731F),
+            replace(RADEON, bus=0x07, card=1, unique_id=0x77),
+        )
+    ),
     "igpu_and_radeon": Host((APU, replace(RADEON, card=1))),
     "apu": Host((APU,)),
     "apu_on_old_kernel": Host((replace(APU, shared_pool=0),)),
-    "strix_halo": Host((replace(APU, name="AMD Radeon 8060S", gfx=110501, pci_id=0x1586),)),
+    "strix_halo": Host((STRIX_HALO,)),
+    "apu_with_a_large_pool": Host((replace(STRIX_HALO, shared_pool=96 * GIB),), ram=124 * GIB),
+    "apu_with_a_pool_above_ram": Host((replace(STRIX_HALO, shared_pool=128 * GIB),), ram=124 * GIB),
+    "apu_with_a_large_carve_out": Host(
+        (replace(STRIX_HALO, vram=96 * GIB, shared_pool=16 * GIB),), ram=32 * GIB
+    ),
+    "apu_with_equal_halves": Host(
+        (replace(STRIX_HALO, vram=32 * GIB, shared_pool=32 * GIB),), ram=64 * GIB
+    ),
+    "mi300a": Host((replace(MI300A, shared_pool=96 * GIB),), ram=128 * GIB),
     # KFD, card and PCI orders all differ, and each GPU has its own size.
     "four_shuffled": Host(
         (

@@ -8,11 +8,13 @@ from .hosts import GIB, MIB
 def write_tree(host, root):
     for folder in ("sys/devices/system", "sys/class/drm", "sys/fs/cgroup", "dev/shm", "dev/dri"):
         (root / folder).mkdir(parents=True)
+    if kib := host.ram // 1024:
+        _write(root, meminfo=f"MemTotal: {kib} kB\nMemAvailable: {kib} kB")
     if host.wsl:
         (root / "dev/dxg").touch()
     elif host.gpus:
         (root / "dev/kfd").touch()
-        _write_topology(root, host.gpus)
+        _write_topology(root, host.gpus, host.ram or 64 * GIB)
         for gpu in host.gpus:
             _write_drm_device(root, gpu)
 
@@ -40,14 +42,14 @@ def _write_properties(folder, **properties):
     _write(folder, properties="\n".join(f"{name} {value}" for name, value in properties.items()))
 
 
-def _write_topology(root, gpus):
+def _write_topology(root, gpus, ram):
     """What KFD shows: nodes for the CPUs, then one for each GPU, on a PCIe link to the first."""
     kfd = root / "sys/devices/virtual/kfd/kfd"
     (kfd / "proc").mkdir(parents=True)
     _link(root / "sys/class/kfd/kfd", kfd)
     _write(kfd / "topology", generation_id=1, system_properties="platform_oem 0")
     nodes = kfd / "topology/nodes"
-    _write_cpu_node(nodes / "0", 64 * GIB, io_links_count=len(gpus))
+    _write_cpu_node(nodes / "0", ram, io_links_count=len(gpus))
     # Starting at 7 makes the node numbers of larger hosts sort differently as text.
     first = 7 if len(gpus) == 8 else 1
     for number in range(1, first):
@@ -160,5 +162,8 @@ def _write_card(folder, gpu):
         mem_info_gtt_total=gpu.shared_pool or 32 * GIB,
         mem_info_gtt_used=0,
     )
+    if not gpu.vram:  # an MI300A, on Linux 7.2
+        for counter in folder.glob("mem_info_*vram_*"):
+            counter.unlink()
     if gpu.arch == "gfx942":
         _write(folder, current_compute_partition="CPX" if gpu.partitions > 1 else "SPX")

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ortrocm._native import Failure
-from ortrocm.hardware import libraries
+from ortrocm.hardware import libraries, sysfs
 
 _PATIENCE = 1.5  # seconds; it embeds rocm_smi, and with it the lock that can be held for ever
+_BUNDLED = "libamd_smi_python.so"
 _PARTITION_BITS = 0xFFFF0000
 
 _stuck: threading.Thread | None = None
@@ -48,24 +49,28 @@ def _import() -> Any:
     spec = importlib.util.find_spec("amdsmi")
     if not spec or not spec.origin:
         raise Failure("the amdsmi package is not installed")
-    # Without its library the package prints on stdout as it is imported, so look first.
-    name = f"{libraries.AMD_SMI}.so"
-    *configured, default = libraries.rocm_folders()
-    folders = [*configured, "", str(Path(spec.origin).parent), default]
-    messages = []
-    for folder in folders:
-        try:
-            ctypes.CDLL(str(Path(folder, name)))
-            break
-        except OSError as error:
-            messages.append(str(error))
-    else:
-        raise Failure(f"cannot load the library: {'; '.join(messages)}")
+    package = Path(spec.origin).parent
+    # Releases that know of a bundled library choose among several names, and import in silence.
+    if _BUNDLED not in sysfs.optional_text(f"{package}/amdsmi_wrapper.py"):
+        _load_library(package)
     try:
         import amdsmi
     except Exception as error:  # a library older than the package gives AttributeError
         raise Failure(f"cannot import amdsmi: {error!r}") from error
     return amdsmi
+
+
+def _load_library(package: Path) -> None:
+    """Without its library, amdsmi 7.0 prints on stdout as it is imported, so look first."""
+    *configured, default = libraries.rocm_folders()
+    messages = []
+    for folder in (*configured, "", str(package), default):
+        try:
+            ctypes.CDLL(str(Path(folder, f"{libraries.AMD_SMI}.so")))
+            return
+        except OSError as error:
+            messages.append(str(error))
+    raise Failure(f"cannot load the library: {'; '.join(messages)}")
 
 
 def _ask(amdsmi: Any, pci_id: int, gtt: bool) -> tuple[int, int]:

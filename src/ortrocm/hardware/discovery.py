@@ -4,7 +4,6 @@ import errno
 import functools
 import os
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from ortrocm import _native
@@ -18,7 +17,7 @@ from ortrocm.hardware.visibility import Masks, apply_masks, hip_variable, mask_f
 # ROCm passes over a GPU whose render node is absent or denied, which is how containers get only
 # some. Any other error stops it.
 PASSED_OVER = (errno.ENOENT, errno.EPERM)
-Probe = Callable[[str], OSError | None]
+_READ_WRITE = os.R_OK | os.W_OK
 
 
 @dataclass(frozen=True)
@@ -83,19 +82,6 @@ def survey(*, refresh: bool = False) -> Survey:
     return last
 
 
-def quiet_survey() -> Survey:
-    """Opening a render node wakes its GPU for 5 s, so this opens only those that are visible."""
-    masks = Masks(*_native.visibility_masks())
-    with _lock:
-        nodes, _ = _predict(read_topology().nodes, masks, _access_error)
-        visible = {"/dev/kfd", *(node.render_node for node in nodes)}
-
-        def probe(path: str) -> OSError | None:
-            return open_error(path) if path in visible else _access_error(path)
-
-        return _take_survey(masks, hip.started(), probe)
-
-
 def nodes_under_mask(hip_mask: str) -> list[Node]:
     """What HIP would list if HIP_VISIBLE_DEVICES had this value."""
     return _predict(read_topology().nodes, Masks(_native.visibility_masks()[0], hip_mask))[0]
@@ -109,10 +95,10 @@ def variables_for_only(gpu: Gpu) -> dict[str, str]:
     return dict.fromkeys(names, mask_for_only(gpu.device.index, masks))
 
 
-def _take_survey(masks: Masks, started: bool, probe: Probe | None = None) -> Survey:
+def _take_survey(masks: Masks, started: bool) -> Survey:
     topology = read_topology()
     wsl = not topology.nodes and os.path.exists(hip.DXG)
-    visible, hidden = _predict(topology.nodes, masks, probe)
+    visible, hidden = _predict(topology.nodes, masks)
     remarks = []
     if topology.denied:
         remarks.append(
@@ -134,20 +120,31 @@ def _take_survey(masks: Masks, started: bool, probe: Probe | None = None) -> Sur
     return Survey(tuple(gpus), tuple(hidden.items()), tuple(remarks))
 
 
-def _predict(
-    nodes: tuple[Node, ...], masks: Masks, probe: Probe | None = None
-) -> tuple[list[Node], dict[Node, str]]:
-    probe = probe or open_error
-    if nodes and (error := probe("/dev/kfd")):
+def _predict(nodes: tuple[Node, ...], masks: Masks) -> tuple[list[Node], dict[Node, str]]:
+    """Opening a render node wakes a sleeping GPU, so hidden ones are judged by their mode alone."""
+    if nodes and (error := _open_once("/dev/kfd")):
         return [], dict.fromkeys(nodes, f"cannot open /dev/kfd: {error.strerror}")
-    hidden = {}
-    for node in nodes:
-        if error := probe(node.render_node):
-            hidden[node] = f"cannot open {node.render_node}: {error.strerror}"
-            if error.errno not in PASSED_OVER:
-                return [], dict.fromkeys(nodes, f"{hidden[node]}, which stops ROCm from starting")
-    visible, masked = under_masks([node for node in nodes if node not in hidden], masks)
-    return visible, {**hidden, **masked}
+    hidden: dict[Node, str] = {}
+    while True:
+        usable = [node for node in nodes if node not in hidden]
+        visible, masked = under_masks(usable, masks)
+        suspects = [node for node in usable if not os.access(node.render_node, _READ_WRITE)]
+        for node in (*suspects, *visible):
+            if error := _open_once(node.render_node):
+                break
+        else:
+            return visible, {**hidden, **masked}
+        hidden[node] = f"cannot open {node.render_node}: {error.strerror}"
+        if error.errno not in PASSED_OVER:
+            return [], dict.fromkeys(nodes, f"{hidden[node]}, which stops ROCm from starting")
+
+
+def _open_once(path: str) -> OSError | None:
+    if path in _opened and os.access(path, _READ_WRITE):
+        return None
+    if not (error := open_error(path)):
+        _opened.add(path)
+    return error
 
 
 def under_masks(usable: list[Node], masks: Masks) -> tuple[list[Node], dict[Node, str]]:
@@ -166,13 +163,6 @@ def open_error(path: str) -> OSError | None:
     except OSError as error:
         return error
     return None
-
-
-def _access_error(path: str) -> OSError | None:
-    if os.access(path, os.R_OK | os.W_OK):
-        return None
-    code = errno.EACCES if os.path.exists(path) else errno.ENOENT
-    return OSError(code, os.strerror(code))
 
 
 def _join(
@@ -205,6 +195,7 @@ def _after_fork() -> None:
 
 
 _lock = threading.RLock()
+_opened: set[str] = set()
 # The process's state, whether HIP was loaded but had not started, and the survey.
 _latest: tuple[object, bool, Survey | None] = (None, False, None)
 os.register_at_fork(after_in_child=_after_fork)

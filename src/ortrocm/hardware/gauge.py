@@ -1,14 +1,16 @@
 """Chooses the kernel counters that describe a GPU's memory."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
-from pathlib import PurePosixPath
+import re
 
 from ortrocm._native import Ceiling, Counter, Failure, Gauge
 from ortrocm.hardware import sysfs
-from ortrocm.hardware.topology import KFD, Node
+from ortrocm.hardware.topology import KFD, Node, installed_ram
 
-_NO_CAP = 2**62  # cgroup v1 spells "no limit" as a number above this
+_NO_CAP = 2**62
+_MEMINFO, _MOUNTS = "/proc/meminfo", "/proc/self/mountinfo"
+_ZFS_CACHE = "/proc/spl/kstat/zfs/arcstats"
 
 
 @functools.cache
@@ -22,11 +24,16 @@ def gauge_of(node: Node) -> Gauge:
             ceilings.append(Ceiling(node.vram, plus=[], minus=[used]))
         used = Counter(f"{KFD}/proc/*/vram_{node.gpu_id}")
     if node.uses_gtt:
-        ceilings.append(Ceiling(0, plus=[Counter("/proc/meminfo", "MemAvailable:")], minus=[]))
-        for limit, ceiling in _cgroup_ceilings():
-            largest_total = min(largest_total, limit)
-            ceilings.append(ceiling)
-    return Gauge(node.size, used, largest_total, list(filter(_readable, ceilings)))
+        # The kernel does not charge this memory to a cgroup, so a container's limit is no bound.
+        ram, available = _host_memory()
+        largest_total = ram or _NO_CAP
+        ceilings += available
+    elif node.integrated and sysfs.optional_number(f"{node.card}/mem_info_gtt_total") == node.size:
+        # With a pool as large as the carve-out, nothing tells which the kernel allocates from.
+        both = [used, Counter(f"{node.card}/mem_info_gtt_used")]
+        ceilings.append(Ceiling(node.size, plus=[], minus=both))
+    size = min(node.size, largest_total)
+    return Gauge(size, used, largest_total, list(filter(_readable, ceilings)))
 
 
 def utilization(node: Node) -> float | None:
@@ -35,23 +42,22 @@ def utilization(node: Node) -> float | None:
     return percent / 100 if percent is not None and percent <= 100 else None
 
 
-def _cgroup_ceilings() -> Iterator[tuple[int, Ceiling]]:
-    """The room under each memory limit above this process. Idle page cache counts as room."""
-    for line in sysfs.optional_text("/proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            root, files = "/sys/fs/cgroup", ("memory.max", "memory.current", "inactive_file")
-        elif "memory" in controllers.split(","):
-            root = "/sys/fs/cgroup/memory"
-            files = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-        else:
-            continue
-        for group in (PurePosixPath(path), *PurePosixPath(path).parents):
-            limit = sysfs.optional_number(f"{root}{group}/{files[0]}")
-            if limit and limit < _NO_CAP:
-                cache = Counter(f"{root}{group}/memory.stat", files[2])
-                usage = Counter(f"{root}{group}/{files[1]}")
-                yield limit, Ceiling(limit, plus=list(filter(_readable, [cache])), minus=[usage])
+def _host_memory() -> tuple[int, list[Ceiling]]:
+    """The machine's RAM, and how much of it the kernel could still hand out."""
+    # lxcfs puts the container's own figures in the place of the machine's.
+    with contextlib.suppress(OSError), open(_MOUNTS, errors="replace") as mounts:
+        if any(f" {_MEMINFO} " in mount and "lxcfs" in mount for mount in mounts):
+            return installed_ram(), []
+    plus, minus = [Counter(_MEMINFO, "MemAvailable:")], []
+    # ZFS gives its cache back down to c_min, which MemAvailable does not know. A row of its
+    # statistics is a name, a type and the value.
+    rows = re.findall(r"^((size|c_min) +\d+) ", sysfs.optional_text(_ZFS_CACHE), re.MULTILINE)
+    cache = {name: Counter(_ZFS_CACHE, start) for start, name in rows}
+    if len(cache) == 2 and all(map(_readable, cache.values())):
+        plus.append(cache["size"])
+        minus.append(cache["c_min"])
+    total = Counter(_MEMINFO, "MemTotal:")
+    return total.read() if _readable(total) else 0, [Ceiling(0, plus=plus, minus=minus)]
 
 
 def _readable(source: Counter | Ceiling) -> bool:

@@ -10,10 +10,10 @@ from ortrocm.hardware import sysfs
 KFD = "/sys/class/kfd/kfd"
 NO_UUID = "GPU-XX"
 
-_VRAM_HEAPS = (1, 2)
+_SYSTEM_HEAPS, _VRAM_HEAPS = (0,), (1, 2)
 _NAME_TABLES = ("/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu.ids")
 # KFD has no flag for an APU, and before Linux 6.10 its memory looks like a small card's.
-_APU_ARCH = re.compile(r"gfx(90[29c]|1013|103[3567]|1103|115.)")
+_APU_ARCH = re.compile(r"gfx(90[29c]|1013|103[3567]|1103|11[57].)")
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,11 @@ class Node:
 
     @property
     def uses_gtt(self) -> bool:
-        """Whether an APU's allocations come from the shared pool and not the carve-out."""
-        return self.integrated and self.size > self.vram
+        """Whether an APU's allocations come from the shared pool and not the carve-out.
+
+        KFD shows the size of the one that the kernel chose, which may be the smaller.
+        """
+        return self.integrated and self.size != self.vram
 
     @property
     def key(self) -> str:
@@ -66,6 +69,12 @@ def read_topology() -> Topology:
     return Topology(tuple(nodes), denied)
 
 
+def installed_ram() -> int:
+    """The whole machine's, which no container hides. It is 0 if KFD does not say."""
+    folders = sysfs.numbered_folders(f"{KFD}/topology/nodes")
+    return sum(_bank_size(folder, _SYSTEM_HEAPS) for folder in folders)
+
+
 def pci_id(address: str) -> int:
     """A PCI address in the packed form that rocm_smi and amdsmi use."""
     domain, bus, device, function = (int(part, 16) for part in address.replace(".", ":").split(":"))
@@ -81,11 +90,14 @@ def _read_node(folder: str, fields: dict[str, int]) -> Node:
     if secondary:
         card = f"/sys/bus/pci/devices/{slot}.0"
     vram = sysfs.optional_number(f"{card}/mem_info_vram_total")
-    size = _bank_size(folder) or vram or 0
+    size = _bank_size(folder, _VRAM_HEAPS) or vram or 0
     mode = sysfs.optional_text(f"{card}/current_compute_partition")
     partitioned = secondary or mode in ("DPX", "TPX", "QPX", "CPX")
     version, unique_id = fields.get("gfx_target_version", 0), fields.get("unique_id", 0)
     arch = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
+    # An MI300A shares its target with the MI300X, but has no VRAM, and on Linux 7.2 no such file.
+    if vram is None and arch == "gfx942" and os.path.exists(f"{card}/mem_info_gtt_total"):
+        vram = 0
     return Node(
         pci_address=f"{slot}.{location & 7}",
         uuid=f"GPU-{unique_id:016x}" if unique_id else NO_UUID,
@@ -103,12 +115,12 @@ def _read_node(folder: str, fields: dict[str, int]) -> Node:
     )
 
 
-def _bank_size(node_folder: str) -> int:
+def _bank_size(node_folder: str, heaps: tuple[int, ...]) -> int:
     banks = (
         sysfs.properties(sysfs.optional_text(f"{folder}/properties"))
         for folder in sysfs.numbered_folders(f"{node_folder}/mem_banks")
     )
-    return sum(b.get("size_in_bytes", 0) for b in banks if b.get("heap_type") in _VRAM_HEAPS)
+    return sum(b.get("size_in_bytes", 0) for b in banks if b.get("heap_type") in heaps)
 
 
 def _name(card: str) -> str:

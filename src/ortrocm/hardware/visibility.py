@@ -55,7 +55,7 @@ def apply_masks(uuids: Sequence[str], masks: Masks, *, hip_reads_uuids: bool = T
 def hip_variable(masks: Masks) -> tuple[str, str] | None:
     """The one of its two variables that HIP obeys. Two bare quote marks count as unset."""
     for name, mask in (("HIP_VISIBLE_DEVICES", masks.hip), ("CUDA_VISIBLE_DEVICES", masks.cuda)):
-        if mask not in (None, '""'):
+        if mask is not None and mask.strip(" ") != '""':
             return name, mask
     return None
 
@@ -63,7 +63,7 @@ def hip_variable(masks: Masks) -> tuple[str, str] | None:
 def mask_for_only(index: int, masks: Masks) -> str:
     """The HIP_VISIBLE_DEVICES that leaves only the GPU which now has this index."""
     if variable := hip_variable(masks):
-        return list(dict.fromkeys(variable[1].strip('"').split(",")))[index]
+        return list(dict.fromkeys(_hip_tokens(variable[1])))[index]
     return str(index)
 
 
@@ -97,11 +97,15 @@ def _c_int32(token: str) -> int | None:
     return (value + 2**31) % 2**32 - 2**31
 
 
+def _hip_tokens(mask: str) -> list[str]:
+    """HIP drops enclosing quotes, and spaces only around those (removeQuotes, in flags.cpp)."""
+    quoted = re.fullmatch(r' *"(.*)" *', mask, re.DOTALL)
+    return (quoted[1] if quoted else mask).split(",")
+
+
 def _hip_choice(mask: str, uuids: Sequence[str], reads_uuids: bool) -> list[int]:
-    if len(mask) >= 2 and mask[0] == mask[-1] == '"':
-        mask = mask[1:-1]
     chosen: list[int] = []
-    for token in mask.split(","):
+    for token in _hip_tokens(mask):
         if reads_uuids and token.startswith("GPU-"):
             matches = [index for index, uuid in enumerate(uuids) if uuid.startswith(token)]
         else:
