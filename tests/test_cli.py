@@ -1,13 +1,17 @@
+import argparse
 import json
+import os
 import signal
 import subprocess
 import sys
 
 import pytest
 
+from ortrocm.cli import devices, main
+from ortrocm.cli.shapes import parse_shape
 from ortrocm.sizes import GIB, MIB
 from tests.models import chain, minilm
-from tests.support import AMD, CPU, amd_builds, builds, card_file, cli, host
+from tests.support import AMD, CPU, amd_builds, builds, card_file, cli, host, run
 
 
 def report(*arguments):
@@ -107,6 +111,7 @@ def test_bench_without_a_gpu_runs_on_the_cpu_and_says_why():
         ([__file__], "cannot run this model"),
         (["--memory-limit", "80"], "under 1 MiB"),
         (["--shape", "x"], "like input_ids=1x128"),
+        (["--shape", "x=99999999999x256"], "93.13 TiB"),
         (["--threads", "0"], "not a number from 1 to 256"),
         (["--threads", "2", "--all-gpus"], "leave --threads out"),
         (["--allocator", "arena"], "names no allocator"),
@@ -119,4 +124,71 @@ def test_bench_with_bad_input(arguments, message):
     result = cli("bench", *arguments)
     assert result.returncode != 0
     assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("x=32x8", "x=[32, 8]", "x = (32, 8)", "x:32x8", "x=32,8", "x=32 8", "'x=32*8'"),
+        *("x=torch.Size([32, 8])", "x=32\N{MULTIPLICATION SIGN}8", 'x="32 X 8"\r\n'),
+    ],
+)
+def test_shapes_as_people_write_them(text):
+    assert parse_shape(text) == ("x", [32, 8])
+
+
+def test_odd_shapes():
+    assert parse_shape("input:0=(1_024,)") == ("input:0", [1024])
+    assert parse_shape("scale=[]") == ("scale", [])
+    refused = {"x=-1x8": "'-1'", "x=[batch, 8]": "'batch'", "1x8": "no input", "x=0": "above 0"}
+    refused |= dict.fromkeys(("x=1x8,y=2", "x:1x8,y:2x8"), "several inputs")
+    for text, cause in refused.items():
+        with pytest.raises(argparse.ArgumentTypeError, match=cause):
+            parse_shape(text)
+
+
+@host("radeon")
+def test_commands_end_well_on_any_output():
+    def in_shell(arguments, **variables):
+        command = f'"$0" -m ortrocm {arguments}'
+        return run("sh", "-c", command, sys.executable, env={**os.environ, **variables})
+
+    result = in_shell("devices", PYTHONIOENCODING="ascii", ORTROCM_MEM_LIMIT="1GiB")
+    assert (result.returncode, "16 GiB  16 GiB" in result.stdout) == (0, True)
+    assert result.stderr.endswith("Did you mean ORTROCM_MEMORY_LIMIT?\n")
+    for arguments in ("devices > /dev/full", "devices --json > /dev/full", "--help > /dev/full"):
+        result = in_shell(arguments)
+        assert (result.returncode, result.stderr) == (1, "ortrocm: No space left on device.\n")
+    result = in_shell("devices --json >&-")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("error", "line"),
+    [
+        (FileNotFoundError(2, "No usable temporary directory found in []"), "Set TMPDIR"),
+        (PermissionError(13, "Permission denied", "model.onnx"), "'model.onnx': Permission denied"),
+        (MemoryError("Unable to allocate 9 GiB"), "out of memory. Unable to allocate 9 GiB"),
+        (KeyError("x"), "KeyError: 'x'. PYTHONDEVMODE=1 shows the traceback"),
+        (ValueError("a\x1b[2J:smile:[b]"), "a\\x1b[2J:smile:[b]"),
+    ],
+)
+def test_any_failure_is_one_line_of_plain_text(error, line, monkeypatch, capsys):
+    def fail(arguments):
+        raise error
+
+    monkeypatch.setattr(devices, "execute", fail)
+    assert main(["devices"]) == (2 if isinstance(error, ValueError) else 1)
+    [said] = capsys.readouterr().err.splitlines()
+    assert line in said
+
+
+@builds("cpu")
+def test_bench_keeps_a_models_name_as_text(tmp_path):
+    path = tmp_path / "\x1b[31m:smile:.onnx"
+    path.write_bytes(chain())
+    result = cli("bench", path, "--shape", "x=[32, 8]")
+    assert "\x1b" not in result.stdout + result.stderr
+    assert "\\x1b[31m:smile:" in result.stdout + result.stderr
     assert "Traceback" not in result.stderr

@@ -1,11 +1,13 @@
 import contextlib
+import os
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ortrocm.settings import Keywords, guard_enabled, process_limit, session_settings
+from ortrocm import variables
+from ortrocm.settings import Keywords, guard_enabled, ledger_folder, process_limit, session_settings
 from ortrocm.sizes import GIB, MIB, format_size, parse_limit
 from tests.properties import seeded
 
@@ -25,6 +27,13 @@ def bytes_of(value):
         ("2e9", 2 * 10**9),
         ("2000000000.0", 2 * 10**9),
         ("6GiB", 6 * GIB),
+        ("6_000_000_000", 6 * 10**9),
+        ("6000000000 bytes", 6 * 10**9),
+        ("6 gigabytes", 6 * 10**9),
+        ("1 mebibyte", MIB),
+        ("6 gigs", 6 * GIB),
+        ("50 percent", 8 * GIB),
+        ("\ufeff\u201c6GiB\u201d", 6 * GIB),
         ("6 gb", 6 * 10**9),
         ("6G", 6 * GIB),
         ("6gi", 6 * GIB),
@@ -56,7 +65,7 @@ def test_auto_and_none():
     [
         *("6 gorillas", "", "GiB", "1 2GB", "6GiB6", "0x10", "nan", float("nan"), float("inf")),
         *(-1, "-6GiB", "101%", "0%", "1,5GB", "1,000,000,000", "80", 80, 1, 0, 1.5, "1023KiB"),
-        "0.001%",
+        *("0.001%", "6__000_000", "_6GiB", "6 gigabits"),
     ],
 )
 def test_junk_names_the_setting_and_a_right_spelling(value):
@@ -129,3 +138,41 @@ def test_a_bad_variable_is_named(monkeypatch, variable):
     monkeypatch.setenv(variable, "80")
     with pytest.raises(ValueError, match=variable):
         session_settings(Keywords(), {})
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("ORTROCM_MEM_LIMIT", "MEMORY_LIMIT"),
+        ("ORTROCM_GPU_MEM_LIMIT", "MEMORY_LIMIT"),
+        ("ORTROCM_MAX_MEMORY", "MEMORY_LIMIT"),
+        ("ORTROCM_LIMIT", "MEMORY_LIMIT"),
+        ("ortrocm_memory_limit", "MEMORY_LIMIT"),
+        ("ORT_ROCM_MEMORY_LIMIT", "MEMORY_LIMIT"),
+        ("ORTROCM_DEVICE_ID", "DEVICE"),
+        ("ORTROCM_GPU", "DEVICE"),
+        ("ORTROCM_REQUIREGPU", "REQUIRE_GPU"),
+        ("ORTROCM_CACHE", "CACHE_DIR"),
+    ],
+)
+def test_a_misspelt_variable_is_named_once_with_the_right_spelling(monkeypatch, typed, meant):
+    monkeypatch.setenv(typed, "1")
+    with pytest.warns(RuntimeWarning, match=f"'{typed}' is ignored. Did you mean ORTROCM_{meant}"):
+        session_settings(Keywords(), {})
+    session_settings(Keywords(), {})  # a second warning would fail the test
+
+
+def test_other_variables():
+    assert "ORTROCM_UNLOAD_AFTER" in variables.complaint("ORTROCM_COLOUR")
+    for name in ("ORT_ROCM_TUNABLE_OP_ENABLE", "ORTROCM_SERVICE_HOST", "ORTROCM_PORT_80_TCP"):
+        assert variables.complaint(name) is None
+
+
+def test_every_variable_that_is_read_is_known(monkeypatch):
+    read = set()
+    monkeypatch.setattr(os.environ, "get", lambda name, default=None: read.add(name) or default)
+    session_settings(Keywords(), {}), process_limit(), guard_enabled(), ledger_folder()
+    monkeypatch.undo()
+    ours = {name for name in read if name.startswith("ORTROCM_")}
+    assert "ORTROCM_GUARD" in ours
+    assert not any(map(variables.complaint, ours))

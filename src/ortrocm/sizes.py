@@ -12,6 +12,15 @@ _UNITS = {"": 1, "b": 1}
 for _power, _letter in enumerate("kmgt", 1):
     _UNITS[f"{_letter}b"] = 1000**_power
     _UNITS.update(dict.fromkeys((_letter, f"{_letter}i", f"{_letter}ib"), 1024**_power))
+_WORDS = {
+    "byte": "b",
+    "percent": "%",
+    "meg": "m",
+    "gig": "g",
+    **{f"{prefix}byte": f"{prefix[0]}b" for prefix in ("kilo", "mega", "giga", "tera")},
+    **{f"{prefix}byte": f"{prefix[0]}ib" for prefix in ("kibi", "mebi", "gibi", "tebi")},
+}
+_QUOTES = ("''", '""', "\u2018\u2019", "\u201c\u201d")
 
 _QUANTITY = re.compile(r"\+?((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*(%|[a-z]*)", re.ASCII)
 _SPELLINGS = 'Write it like "6GiB", "512MB", "50%", 0.5, "auto" or "none".'
@@ -58,11 +67,14 @@ def parse_limit(value: object, setting: str) -> Limit:
         raise refuse("has a comma, which could mark decimals or thousands")
     if text.startswith("-"):
         raise refuse("is negative")
-    match = _QUANTITY.fullmatch(text)
-    if not match or match[2] not in (*_UNITS, "%"):
+    match = _QUANTITY.fullmatch(re.sub(r"(?<=\d)_(?=\d)", "", text))
+    if not match or (unit := _WORDS.get(match[2].removesuffix("s"), match[2])) not in (
+        *_UNITS,
+        "%",
+    ):
         raise refuse("is not a memory size")
 
-    number, unit = Fraction(match[1]), match[2]
+    number = Fraction(match[1])
     if unit == "%" or (not unit and not match[1].isdigit() and number <= 1):
         share = number / 100 if unit else number
         if not 0 < share <= 1:
@@ -76,8 +88,8 @@ def parse_limit(value: object, setting: str) -> Limit:
 
 def unquoted(text: str) -> str:
     """Docker's env files and Compose lists pass quotes on as part of the value."""
-    text = text.strip()
-    if len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"":
+    text = text.removeprefix("\N{BYTE ORDER MARK}").strip()
+    if len(text) >= 2 and text[0] + text[-1] in _QUOTES:
         return text[1:-1].strip()
     return text
 

@@ -1,11 +1,14 @@
 """The model and inputs that `ortrocm bench` runs."""
 
+import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ortrocm.errors import OrtRocmError
+from ortrocm.sizes import format_size
 
 _WIDTH = 256
 _BATCH = 32
@@ -34,7 +37,7 @@ def built_in_model() -> bytes:
 
 def built_in_feed(shapes: dict[str, list[int]], inputs: Sequence[Any]) -> dict[str, Any]:
     shape = make_feed({"x": [_BATCH, _WIDTH], **shapes}, inputs)["x"].shape
-    return {"x": np.random.default_rng(1).integers(-2, 3, shape).astype(np.float32)}
+    return {"x": np.random.default_rng(1).integers(-2, 3, shape, np.int8).astype(np.float32)}
 
 
 def check_built_in(feed: dict[str, Any], outputs: Sequence[Any]) -> None:
@@ -71,6 +74,14 @@ def _values(argument: Any, shape: list[int]) -> Any:
     if not element.startswith(("float", "double", "int", "uint", "bool")) or "8e" in element:
         raise ValueError(f"Cannot make up a {argument.type} for the input {argument.name!r}.")
     dtype = np.dtype(_DTYPES.get(element, element))
-    # Whole numbers are mostly indices and masks, for which 1 is valid.
-    values = np.random.default_rng(0).random(shape) if dtype.kind == "f" else np.ones(shape)
-    return np.asarray(values, dtype)
+    # Linux would grant the memory, and kill the process as it is filled.
+    size = math.prod(shape) * dtype.itemsize
+    ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > ram // 2:
+        raise ValueError(
+            f"The input {argument.name!r} would take {format_size(size)} at {shape}, and this "
+            f"machine has {format_size(ram)} for it and its copies. Give a smaller --shape."
+        )
+    if dtype.kind == "f":
+        return np.asarray(np.random.default_rng(0).random(shape, np.float32), dtype)
+    return np.ones(shape, dtype)  # whole numbers are mostly indices and masks, for which 1 is valid
