@@ -13,7 +13,7 @@ import pytest
 from ortrocm.sizes import GIB, MIB
 from tests.models import chain
 from tests.sharing.workers import claim_files
-from tests.support import AMD, CPU, CUDA, amd_builds, builds, cli, host, python
+from tests.support import AMD, CPU, CUDA, MIGRAPHX, amd_builds, builds, cli, host, python, run
 
 PROGRAM = """
 import functools, json, multiprocessing, subprocess, sys
@@ -216,3 +216,45 @@ def test_bad_input(arguments, status, message, tmp_path):
     (tmp_path / "tool").chmod(0o755)
     result = cli("run", *arguments, cwd=tmp_path)
     assert (result.returncode, message in result.stderr) == (status, True), result.stderr
+
+
+@builds("migraphx", "cpu")
+@host("radeon")
+def test_a_program_that_never_asks_for_the_gpu_is_told_so_once(folder):
+    (folder / "program.py").write_text(f"""if True:
+        import onnxruntime, subprocess, sys
+        onnxruntime.InferenceSession("model.onnx", providers=[{CPU!r}])
+        wanted = [p for p in [{CUDA!r}] if p in onnxruntime.get_available_providers()]
+        onnxruntime.InferenceSession("model.onnx", providers=[*wanted, {CPU!r}])
+        if not wanted and not sys.argv[1:]:
+            subprocess.run([sys.executable, __file__, "worker"], check=True)
+    """)
+    result = cli("run", "--require-gpu", "--", sys.executable, "program.py")
+    [line] = result.stderr.splitlines()
+    assert line.startswith("ortrocm: This process has not asked for a GPU provider")
+    assert result.returncode == 0
+    if AMD != MIGRAPHX:
+        assert "has no AMD provider" in line
+        return
+    assert "add --as-cuda" in line
+    options = ("--as-cuda", "--verbose", "--memory-limit=1GiB")
+    said = cli("run", *options, "--", sys.executable, "program.py").stderr
+    assert "has not asked" not in said
+    assert f"ortrocm: 'model.onnx': {CPU}\n" in said
+    assert f"ortrocm: 'model.onnx': {AMD} on GPU 0" in said
+    assert "1 GiB" in said
+
+
+@amd_builds
+@host("radeon")
+def test_with_no_provider_named_the_optimized_model_is_stocks(folder):
+    (folder / "program.py").write_text("""if True:
+        import onnxruntime, sys
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = sys.argv[1], 3
+        print(onnxruntime.InferenceSession("model.onnx", options).get_providers()[0])
+    """)
+    stock = run(sys.executable, "program.py", "stock.onnx")
+    ours = cli("run", "--", sys.executable, "program.py", "ours.onnx")
+    assert (stock.stdout, ours.stdout) == (f"{CPU}\n", f"{AMD}\n"), ours.stderr
+    assert (folder / "ours.onnx").read_bytes() == (folder / "stock.onnx").read_bytes()

@@ -7,10 +7,10 @@ import os
 import re
 import shutil
 import signal
-import sys
 from typing import NoReturn
 
 from ortrocm import settings
+from ortrocm.cli.ending import remark
 from ortrocm.errors import NoDeviceError, warn
 from ortrocm.hardware.discovery import Gpu, survey, variables_for_only
 from ortrocm.patching import startup
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--as-cuda", action="store_true", help="list CUDA, for libraries that know nothing else"
     )
+    parser.add_argument("--verbose", action="store_true", help="print each session's plan")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
 
@@ -54,11 +55,12 @@ def execute(arguments: argparse.Namespace) -> int:
             os.environ.update(variables_for_only(_place(admission.Request(gpus, wanted.limit))))
         elif wanted.require_gpu:
             raise NoDeviceError(f"--device auto finds no GPU. {survey().describe()}")
-    startup.patch_children(as_cuda=arguments.as_cuda)
+    flags = {startup.AS_CUDA: arguments.as_cuda, startup.VERBOSE: arguments.verbose}
+    startup.patch_children(startup.LAUNCHED, *filter(flags.get, flags))
     try:
         _become(command)
     except OSError as error:
-        print(f"ortrocm: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
+        remark(f"cannot run {command[0]!r}: {error.strerror}")
         return 127 if isinstance(error, FileNotFoundError) else 126
 
 

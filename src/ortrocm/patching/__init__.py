@@ -6,7 +6,7 @@ import types
 from typing import Any
 
 from ortrocm.errors import warn
-from ortrocm.patching import plugin_listing, startup
+from ortrocm.patching import plugin_listing, reports, startup
 from ortrocm.providers.choice import MANAGED
 from ortrocm.providers.options import CPU, CUDA
 from ortrocm.session import session_class
@@ -31,6 +31,8 @@ def patch() -> None:
         _adopt_subclasses(stock, ours)
         _redirect(stock, ours)
         replacements[id(stock)] = ours
+        if startup.is_on(startup.LAUNCHED):
+            reports.report_sessions(ours)
     built_in = native.get_available_providers()
     if startup.as_cuda() and CUDA not in built_in and set(MANAGED) & set(built_in):
         listed = [*(name for name in built_in if name != CPU), CUDA, CPU]

@@ -1,10 +1,15 @@
 """Says so when a session that was meant for the GPU runs elsewhere."""
 
+import dataclasses
 import logging
+from collections import Counter
 
 from ortrocm.errors import CpuFallbackWarning, OrtRocmError, ProviderError, warn
 from ortrocm.providers.options import CPU
-from ortrocm.session import registry
+from ortrocm.session import node_placement, registry
+from ortrocm.session.loaded_model import LoadedModel
+from ortrocm.session.owner import Owner
+from ortrocm.session.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -26,3 +31,32 @@ def announce(provider: str, reason: str, require_gpu: bool) -> None:
         registry.cpu_fallbacks.add(reason)
         advice = f'Pass providers=["{CPU}"] if that is intended, or require_gpu=True for an error.'
         warn(f"Running on the CPU: {reason}\n{advice}", CpuFallbackWarning)
+
+
+def check_nodes(owner: Owner, recipe: Recipe | None, require_gpu: bool) -> None:
+    """Announces a new session whose provider took no node. `recipe` is None if it is unmanaged.
+
+    The session keeps that provider, as on stock, so that bindings to the GPU still work.
+    """
+
+    def count(model: LoadedModel, alone: bool) -> Counter[str]:
+        if recipe:
+            return node_placement.count_nodes(model, recipe)
+        return node_placement.recorded(model.stock._sess, model.stock._sess_options)
+
+    try:
+        with owner.calls:
+            counts = owner.inspect(count)
+        log.debug("Nodes by provider: %s", dict(counts) or "not counted")
+        if counts.keys() == {CPU}:  # a model that folds to constants has no node anywhere
+            plan = owner.plan
+            step = f"nodes: none on the GPU, {counts[CPU]} on the CPU"
+            owner.plan = dataclasses.replace(plan, _steps=(*plan._steps, step))
+            reason = (
+                f"{plan.provider} took no node of this model, and left {counts[CPU]} to the CPU. "
+                "It lacks their operators or types; `ortrocm doctor --model MODEL` looks into it."
+            )
+            announce(CPU, reason, require_gpu)
+    except BaseException:
+        owner.close()
+        raise

@@ -2,17 +2,21 @@
 
 import os
 
-_AS_CUDA = "_ORTROCM_AS_CUDA"  # how `ortrocm run --as-cuda` reaches the program
+# How `ortrocm run` and its flags reach the program.
+LAUNCHED, AS_CUDA, VERBOSE = "_ORTROCM_RUN", "_ORTROCM_AS_CUDA", "_ORTROCM_VERBOSE"
+
+
+def is_on(switch: str) -> bool:
+    return os.environ.get(switch) == "1"
 
 
 def as_cuda() -> bool:
-    return os.environ.get(_AS_CUDA) == "1"
+    return is_on(AS_CUDA)
 
 
-def patch_children(*, as_cuda: bool = False) -> None:
+def patch_children(*switches: str) -> None:
     folder = os.path.dirname(os.path.abspath(__file__))
     search_path = os.environ.get("PYTHONPATH")
     others = [entry for entry in search_path.split(":") if entry != folder] if search_path else []
     os.environ["PYTHONPATH"] = ":".join([folder, *others])
-    if as_cuda:
-        os.environ[_AS_CUDA] = "1"
+    os.environ.update(dict.fromkeys(switches, "1"))
