@@ -227,6 +227,16 @@ def torchserve(session):
     pytest(session, "-m", "torchserve")
 
 
+@nox.session(default=False)
+@nox.parametrize("build", (*PROVIDERS, "cpu"), ids=(*PROVIDERS, "cpu"))
+def libraries(session, build):
+    """Six more libraries under `ortrocm run`. It installs PyTorch."""
+    require_simulator(session)
+    install(session, build, *GROUPS("test", "heavy-libraries"))
+    session.install("--no-deps", *GROUPS("heavy-libraries-alone"))
+    session.run("python", "-m", "pytest", "tests/libraries/heavy", *session.posargs)
+
+
 @nox.session(default=False, reuse_venv=False)
 def hardware(session):
     """The suite for a real GPU. Arguments tell pip which ONNX Runtime to install."""

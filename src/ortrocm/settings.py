@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ortrocm import ray_worker
+from ortrocm import ray_worker, variables
 from ortrocm.sizes import Limit, parse_limit, unquoted
 
 log = logging.getLogger(__name__)
@@ -83,6 +83,7 @@ def is_auto(device: object) -> bool:
 
 
 def session_settings(keywords: Keywords, options: Mapping[str, str]) -> Settings:
+    variables.warn_of_unknown(os.environ)
     device_setting, device = _first("device", keywords.device, options, ("device_id",))
     allocator_setting, allocator = _first("allocator", keywords.allocator, {}, ())
     return Settings(

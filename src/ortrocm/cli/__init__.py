@@ -2,16 +2,16 @@
 
 import argparse
 import importlib.metadata
-import os
-import sys
-import warnings
 from collections.abc import Sequence
 
-from ortrocm.cli import bench, cache, compile, devices, doctor, metrics, run
-from ortrocm.errors import OrtRocmError
+from ortrocm.cli import bench, cache, compile, devices, doctor, ending, metrics, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return ending.status_of(lambda: _execute(argv))
+
+
+def _execute(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="ortrocm", description="ONNX Runtime on AMD GPUs.")
     parser.add_argument(
         "--version", action="version", version=importlib.metadata.version("ortrocm")
@@ -24,21 +24,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_arguments(subparser)
         subparser.set_defaults(execute=command.execute)
     arguments = parser.parse_args(argv)
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _remark(message)
-            status: int = arguments.execute(arguments)
-            sys.stdout.flush()
-            return status
-    except (OrtRocmError, ValueError) as error:
-        _remark(error)
-        return 1 if isinstance(error, OrtRocmError) else 2
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-
-
-def _remark(message: object) -> None:
-    print(f"ortrocm: {message}", file=sys.stderr)
+    status: int = arguments.execute(arguments)
+    return status

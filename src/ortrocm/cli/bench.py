@@ -6,11 +6,12 @@ import dataclasses
 import json
 import math
 import os
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ortrocm.cli import bench_pool, bench_timing
+from ortrocm.cli.ending import as_text
+from ortrocm.cli.shapes import parse_shape
 from ortrocm.errors import OrtRocmError, ProviderError
 from ortrocm.memory.plan import Plan
 from ortrocm.providers.compiler import Compiler
@@ -40,7 +41,7 @@ def add_shape_argument(parser: argparse.ArgumentParser, meaning: str) -> None:
         "--shape",
         action="append",
         default=[],
-        type=_shape,
+        type=parse_shape,
         metavar="NAME=1x128",
         help=f"{meaning}; dimensions left open are 1",
     )
@@ -81,7 +82,7 @@ def execute(arguments: argparse.Namespace) -> int:
             report |= _measure(runner, feed, check, arguments.threads)
         compilers = list(filter(None, (s._lifecycle.owner.compiler for s in sessions)))
         report["compile"] = compile_figures(compilers) if compilers else None
-    print(json.dumps(report, indent=2) if arguments.json else _render(report))
+    print(json.dumps(report, indent=2) if arguments.json else as_text(_render(report)))
     return 0
 
 
@@ -107,13 +108,6 @@ def _threads(text: str) -> int:
     if not (text.strip().isdecimal() and 1 <= int(text) <= _MOST_THREADS):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {_MOST_THREADS}")
     return int(text)
-
-
-def _shape(text: str) -> tuple[str, list[int]]:
-    match = re.fullmatch(r"(.+)=\s*([1-9]\d*(?:[xX,]\s*[1-9]\d*)*)", text)
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like input_ids=1x128")
-    return match[1].strip(), [int(size) for size in re.findall(r"\d+", match[2])]
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from ortrocm.errors import ProbeError
-from ortrocm.hardware.discovery import Gpu, Survey, quiet_survey
+from ortrocm.hardware.discovery import Gpu, Survey, survey
 from ortrocm.hardware.memory import quiet_memory_info
 from ortrocm.sharing.claim import Claim, describe, folded, printable
 from ortrocm.sharing.ledger import current_claims, current_models
@@ -34,7 +34,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from rich.live import Live
 
     console = Console(markup=False, highlight=False, emoji=False)
-    found = quiet_survey()  # once, since it wakes each GPU that it looks at
+    found = survey(refresh=True)
     if arguments.watch and console.is_terminal and not arguments.json:
         with Live(console=console, auto_refresh=False) as live:
             while True:

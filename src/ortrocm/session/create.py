@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnxruntime
@@ -31,7 +31,14 @@ from ortrocm.providers import installed, options
 from ortrocm.providers.choice import HOST_PROVIDERS, Choice
 from ortrocm.providers.options import CPU, Options
 from ortrocm.providers.trial import Trials, loading_problem
-from ortrocm.session import cpu_fallback, enforcement, metadata, registry
+from ortrocm.session import (
+    cpu_fallback,
+    enforcement,
+    metadata,
+    node_placement,
+    optimized_model,
+    registry,
+)
 from ortrocm.session.cpu_fallback import GpuUnavailable
 from ortrocm.session.gpu_owner import GpuOwner
 from ortrocm.session.loaded_model import LoadedModel, Stock
@@ -72,11 +79,13 @@ def create(request: Request, replaced: Owner | None = None) -> Owner:
         with _start_failures(choice, request.may_fall_back and not for_cpu):
             if choice.amd:
                 return _create_on_amd(request, choice, wanted, replaced)
-            owner = create_unmanaged(request, choice.providers)
+            recording = request.options if for_cpu else node_placement.with_record(request.options)
+            owner = create_unmanaged(replace(request, options=recording), choice.providers)
         # Options that lead to the CPU have asked for it, by a policy or a device.
         on_cpu_by_choice = for_cpu or (attached and not wanted.require_gpu)
         if owner.plan.provider != CPU or not on_cpu_by_choice:
             _check_foreign(owner.plan.provider, wanted)
+            cpu_fallback.check_nodes(owner, None, wanted.require_gpu)
         return owner
     except GpuUnavailable as unavailable:
         reason, kind, cause = str(unavailable), unavailable.kind, unavailable.__cause__
@@ -177,11 +186,16 @@ def _create_on_amd(
     request: Request, choice: Choice, wanted: Settings, replaced: Owner | None
 ) -> Owner:
     _start_hip(choice, wanted)
+    if not request.providers:
+        loading = request.disabled_optimizers, request.read_config_from_model
+        rest = optimized_model.write_on_cpu(request.model, request.options, *loading)
+        request = replace(request, options=rest)
     session_options = request.options or onnxruntime.SessionOptions()
     if not isinstance(session_options, onnxruntime.SessionOptions):
         raise TypeError(f"sess_options must be a SessionOptions, not {session_options!r}.")
     if not c_api.obstacle():
         session_options = c_api.OptionsCopy(session_options)  # the caller may go on changing theirs
+    session_options = node_placement.with_record(session_options)
     source = ModelSource(request.model, session_options)
     admitted = _admit(wanted, request.keywords, source.size, replaced)
     try:
@@ -235,6 +249,7 @@ def _create_on_amd(
     if name not in owner.attributes["_providers"]:
         owner.close()
         raise GpuUnavailable(f"ONNX Runtime left {name} out; its log says why.")
+    cpu_fallback.check_nodes(owner, recipe, wanted.require_gpu)
     return owner
 
 

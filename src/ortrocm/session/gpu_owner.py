@@ -22,7 +22,7 @@ from ortrocm.memory.account import SessionAccount
 from ortrocm.memory.out_of_memory import Shortage
 from ortrocm.memory.plan import Plan
 from ortrocm.providers.compiler import Compiler
-from ortrocm.session import eviction, idle, provider_variables, registry, room
+from ortrocm.session import eviction, gpu_fault, idle, provider_variables, registry, room
 from ortrocm.session.loaded_model import LoadedModel, StaleWeights
 from ortrocm.session.model_source import ModelChanged
 from ortrocm.session.owner import LONG_WAIT, Attempt, Owner, wait_until
@@ -211,6 +211,7 @@ class GpuOwner(Owner):
                 self.record.loaded = True
                 return model
             except Exception as error:
+                gpu_fault.raise_if_fatal(error, self.account.device)
                 if not (shortage := out_of_memory.recognise(error, self.account)):
                     raise
             self.record.shortages += 1
@@ -226,6 +227,7 @@ class GpuOwner(Owner):
 
     def _shortage_in(self, model: LoadedModel, error: Exception) -> Shortage | None:
         """None if the error is stock's own. It retires a model that cannot be trusted."""
+        gpu_fault.raise_if_fatal(error, self.account.device)
         if not (shortage := out_of_memory.recognise(error, self.account)):
             if _LIBRARY_FAILURE.search(str(error)) and not self._recipe.source.obstacle():
                 log.debug("A library failed in %s, so its model will be loaded again", self._label)

@@ -44,6 +44,14 @@ class Owner:
         with self._model.leases:
             return attempt(self._model, False, *arguments)
 
+    def inspect(self, attempt: Attempt[T]) -> T:
+        """A call with no arguments, which does not count as use of a model that is loaded."""
+        if model := self._model:
+            with model.leases:
+                if not model.retired:
+                    return attempt(model, False)
+        return self.call(attempt, ())
+
     def drain(self) -> None:
         """Lets no new call in, and waits for those in progress, unless this thread is in one."""
         self.open = False

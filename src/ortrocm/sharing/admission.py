@@ -11,6 +11,7 @@ from ortrocm import ray_worker
 from ortrocm.errors import NoDeviceError, OrtRocmError, OutOfMemoryError, ProbeError
 from ortrocm.hardware.discovery import Gpu, nodes_under_mask, survey
 from ortrocm.hardware.memory import MemoryInfo, quiet_memory_info
+from ortrocm.hardware.support import supported
 from ortrocm.sharing import holding, listing
 from ortrocm.sharing.claim import Claim, folded, this_process
 from ortrocm.sharing.holding import Holding
@@ -69,7 +70,7 @@ def candidates() -> list[Gpu]:
                 "by which Ray recognises AMD GPUs, and do not start HIP before the task or actor "
                 f"does. {found.describe()}"
             )
-    return preferred(gpus)
+    return preferred(supported(gpus))
 
 
 def admit(request: Request, *, expects_memory: bool = True) -> Admission:

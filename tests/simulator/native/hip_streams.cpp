@@ -128,6 +128,7 @@ int hipGetStreamDeviceId(void* handle) {
 }
 
 int hipStreamSynchronize(void* handle) {
+  if (driver().stream_error) return driver().stream_error;
   return with_end_of(handle, [](Stream::Mark end) { return end.wait(), 0; });
 }
 
