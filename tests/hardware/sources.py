@@ -21,7 +21,11 @@ def smi_libraries(*, rocm_smi, amdsmi):
         broken.mkdir(exist_ok=True)
         for ending in ("", ".1", ".5", ".6", ".7"):
             (broken / f"librocm_smi64.so{ending}").touch()
-        return {"libraries": [broken] * (not rocm_smi) + [stand_ins() / "amdsmi"] * amdsmi}
+        libraries = [stand_ins() / "amdsmi"] * amdsmi
+        if rocm_smi:
+            return {"libraries": libraries}
+        # ortrocm tries each folder where the ROCm provider would look, so the real one is left out.
+        return {"hip": False, "libraries": [broken, *libraries, stand_ins()]}
 
     return prepare
 
