@@ -73,7 +73,7 @@ def test_sessions_claims_and_mishaps(driver, metric, tmp_path):
 
 @host("partitioned_mi300_one_address", offline=True)
 def test_the_exporter_listens_on_loopback(driver):
-    command = [sys.executable, "-m", "ortrocm", "metrics"]
+    command = [sys.executable, "-u", "-m", "ortrocm", "metrics"]  # unbuffered, as in many images
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as exporter:
         try:
             url = exporter.stderr.readline().split()[-1]

@@ -52,7 +52,10 @@ def _prepare_streams() -> None:
             setattr(sys, name, io.StringIO())
         elif isinstance(stream, io.TextIOWrapper):
             # Unbuffered, a failed write would happen inside argparse, which hides it.
-            stream.reconfigure(errors="backslashreplace", write_through=False)
+            by_line = stream.line_buffering or name == "stderr"
+            stream.reconfigure(
+                errors="backslashreplace", write_through=False, line_buffering=by_line
+            )
 
 
 def _flush() -> None:
