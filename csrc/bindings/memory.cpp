@@ -93,7 +93,7 @@ void bind_gpu(py::module_& module) {
                return evict(bytes).cast<bool>();
              };
            })
-      .def("trim", &Gpu::trim, py::arg("account"), py::arg("closing") = false)
+      .def("trim", &Gpu::trim, py::arg("account"), py::arg("rest") = false)
       .def("room", &Gpu::room, WithoutGil());
 }
 

@@ -47,7 +47,7 @@ struct Account {
   Budget budget;
   std::optional<Courtesy> courtesy;
   bool has_booking = false;  // other processes leave its whole limit alone
-  bool closed = false;       // its blocks go back to the driver as soon as they are idle
+  bool resting = false;      // its blocks go back to the driver as soon as they are idle
 
   uint64_t reserved = 0, peak = 0;
   uint64_t idle = 0;  // the part of `reserved` that is in idle blocks

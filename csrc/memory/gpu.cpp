@@ -25,7 +25,7 @@ bool Gpu::begin(Call& call, bool nested) {
   Lock lock;
   Model& model = *call.model;
   call.id = ++last_id_;
-  if (call.kind != Call::kCopy) call.account().closed = false;
+  if (call.kind != Call::kCopy) call.account().resting = false;
   calls_.push_back(&call);
   if (call.kind == Call::kRun && model.pooled && !call.alone) {
     Layouts& layouts = call.account().layouts;
@@ -106,23 +106,23 @@ bool Gpu::free(Call* call, void* pointer) {
   Lock lock;
   if (Block* block = supply.block_at(pointer)) {
     pool.free(*block, pointer, call);
-    return block->account->closed && block->tensors.empty();
+    return block->account->resting && block->tensors.empty();
   }
   ensure(strays_.erase(pointer), "a freed pointer was allocated here");
   freed_strays_.push_back(pointer);
   return true;
 }
 
-void Gpu::trim(Account& account, bool closing) {
+void Gpu::trim(Account& account, bool rest) {
   Lock lock;
-  account.closed |= closing;
+  account.resting |= rest;
   while (supply.drop_spare(lock, &account)) continue;
   pool.trim(lock, account);
 }
 
 void Gpu::sweep() {
   Lock lock;
-  supply.give_back_closed(lock);
+  supply.give_back_resting(lock);
   auto pointers = std::exchange(freed_strays_, {});
   lock.unlock();
   if (pointers.empty()) return;

@@ -34,8 +34,8 @@ class Gpu {
   // Never calls the driver. True if memory now waits for sweep().
   bool free(Call* call, void* pointer);
 
-  // Gives back the account's idle blocks; with `closing`, also each one that becomes idle later.
-  void trim(Account& account, bool closing = false);
+  // Gives back the account's idle blocks; with `rest`, also each one that becomes idle later.
+  void trim(Account& account, bool rest = false);
   void sweep();
 
   // What the account could still allocate.

@@ -169,10 +169,10 @@ void Supply::give_back(Lock& lock, uint64_t bytes, const Account* only, size_t w
   release(lock, chosen);
 }
 
-void Supply::give_back_closed(Lock& lock) {
+void Supply::give_back_resting(Lock& lock) {
   std::vector<Block*> chosen;
   for (auto [size, block] : idle_)
-    if (block->account->closed) chosen.push_back(block);
+    if (block->account->resting) chosen.push_back(block);
   release(lock, chosen);
 }
 

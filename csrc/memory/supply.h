@@ -51,7 +51,7 @@ class Supply {
   // Returns idle blocks to the driver until `bytes` have gone or none are left. With an account,
   // only its own. Those that a request for `wanted` bytes has just outgrown go first.
   void give_back(Lock& lock, uint64_t bytes, const Account* only = nullptr, size_t wanted = 0);
-  void give_back_closed(Lock& lock);
+  void give_back_resting(Lock& lock);
   // False if there is none that would free anything. With an account, only one of its own.
   bool drop_spare(Lock& lock, const Account* only);
 

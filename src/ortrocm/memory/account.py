@@ -58,7 +58,7 @@ class SessionAccount:
 
     def rest(self) -> None:
         """Trims, and until the next run also gives back whatever the program frees later."""
-        self.gpu_memory.trim(self._account, closing=True)
+        self.gpu_memory.trim(self._account, rest=True)
 
     def close(self) -> None:
         self.rest()

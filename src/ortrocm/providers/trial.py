@@ -103,7 +103,7 @@ class Trials:
         try:
             memory.load(allocate, 0, False)
         finally:
-            gpu_memory.trim(account, closing=True)
+            gpu_memory.trim(account, rest=True)
         return bool(memory.weights if pooled else account.peak)
 
     def _options(self) -> Any:
