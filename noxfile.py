@@ -1,4 +1,4 @@
-"""`nox` runs every check that needs no GPU; `nox -l` lists them."""
+"""`nox` runs the usual checks, which need no GPU; `nox -l` lists them all."""
 
 import functools
 import shlex
@@ -153,7 +153,7 @@ def oldest_migraphx(session):
     pytest(session, "tests/plugin/test_footprint.py")
 
 
-@nox.session
+@nox.session(default=False)
 def sanitizers(session):
     """The C++ under ASan and UBSan, then under TSan."""
     require_simulator(session)

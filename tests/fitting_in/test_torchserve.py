@@ -81,7 +81,7 @@ def test_each_worker_uses_its_gpu_and_the_metrics_need_no_nvidia_smi(predict, dr
     used = {0: 8 * GIB + driver.held[2], 1: driver.held[0]}
     in_megabytes = pytest.approx({gpu: size / MIB for gpu, size in used.items()})
     eventually(lambda: gauges("GPUMemoryUsed") == in_megabytes)
-    assert gauges("GPUMemoryUtilization")[0] == pytest.approx(50, abs=0.1)
+    assert gauges("GPUMemoryUtilization")[0] == pytest.approx(100 * used[0] / (16 * GIB))
 
 
 @host("no_gpu", offline=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import builds, run, sanitized
+from tests.support import builds, run
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
@@ -15,8 +15,8 @@ CSRC = HERE.parents[1] / "csrc"
     [
         None,
         # Only where hosts can be simulated: a container may forbid what sanitizers need.
-        pytest.param("address,undefined", marks=[sanitized, builds("rocm")]),
-        pytest.param("thread", marks=[sanitized, builds("rocm")]),
+        pytest.param("address,undefined", marks=builds("rocm")),
+        pytest.param("thread", marks=builds("rocm")),
     ],
 )
 def test_the_pool_keeps_its_rules(sanitizer, tmp_path):

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import uuid
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -62,11 +63,8 @@ def stand_ins():
     """The folder of stand-in libraries, built on first use."""
     if inherited := os.environ.get("SIMULATOR_LIBRARIES"):
         return Path(inherited)
-    inputs = [*sorted(SOURCES.iterdir()), Path(__file__)]
-    key = b"".join(path.read_bytes() for path in inputs)
     wanted = _wanted_symbols()
-    key += repr(sorted(wanted.items())).encode()
-    folder = CACHE / hashlib.sha256(key).hexdigest()[:16]
+    folder = _sources_folder() / _digest(repr(sorted(wanted.items())).encode())
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "done").open("a+") as done:
         fcntl.flock(done, fcntl.LOCK_EX)
@@ -81,6 +79,16 @@ def stand_ins():
 def package_files(package, pattern):
     spec = importlib.util.find_spec(package)
     return Path(spec.origin).parent.glob(pattern) if spec else iter(())
+
+
+@functools.cache
+def _sources_folder():
+    inputs = [*sorted(SOURCES.iterdir()), Path(__file__)]
+    return CACHE / _digest(b"".join(path.read_bytes() for path in inputs))
+
+
+def _digest(content):
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _amdsmi_wrapper():
@@ -123,13 +131,12 @@ def _compile(folder, name, wanted, pattern, sources, links):
     stubs = output.with_suffix(".stubs.cpp")
     stub = 'extern "C" __attribute__((weak)) int {}() {{ return 0; }}\n'
     stubs.write_text("".join(map(stub.format, symbols)))
-    command = ["c++", "-std=c++17", "-shared", "-fPIC", "-pthread", "-o", output, stubs]
-    command += ["-O3" if name in VECTORISED else "-O1"]
+    command = ["c++", "-shared", "-fPIC", "-pthread", "-o", output, stubs]
     command += [
         f"-Wl,-soname,{output.name},-rpath,$ORIGIN,--disable-new-dtags,-Bsymbolic-functions"
     ]
-    command += [f"-DCOPY={int(name.startswith('bundled'))}"]
-    command += [SOURCES / source for source in sources.split()]
+    flags = ["-O3" if name in VECTORISED else "-O1", f"-DCOPY={int(name.startswith('bundled'))}"]
+    command += [_object_file(source, flags) for source in sources.split()]
     command += [folder / link for link in links]
     versions = defaultdict(str)
     for symbol in filter(wanted.get, symbols):
@@ -139,3 +146,14 @@ def _compile(folder, name, wanted, pattern, sources, links):
         script.write_text("".join(f"{v} {{ global: {names}}};\n" for v, names in versions.items()))
         command += [f"-Wl,--version-script,{script}"]
     subprocess.run([*command, "-ldl"], check=True)
+
+
+def _object_file(source, flags):
+    """Only the stubs differ among ONNX Runtime's builds, so all of them share this."""
+    output = _sources_folder() / f"{source}{''.join(flags)}.o"
+    if not output.exists():
+        partial = output.with_suffix(f".{uuid.uuid4()}")
+        command = ["c++", "-std=c++17", "-c", "-fPIC", "-pthread", *flags, SOURCES / source]
+        subprocess.run([*command, "-o", partial], check=True)
+        partial.replace(output)
+    return output
