@@ -41,6 +41,10 @@ class Footprint:
         if AMD == MIGRAPHX:
             # The last program keeps its scratch, and one live tensor pins a whole arena region.
             held += self.largest * (12 if self.bound or self.kept else 4)
+        elif self.kind == "loop" and (self.bound or self.kept):
+            # This model keeps ONNX Runtime's arena. As on stock, a value on the GPU keeps all of
+            # that, and once its native session has gone nothing can shrink it.
+            held += self.largest * 12 * self.threads
         return held
 
     @property

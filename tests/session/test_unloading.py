@@ -269,6 +269,21 @@ def test_memory_goes_back_after_a_failed_run_or_when_an_output_is_dropped(driver
     eventually(lambda: session.memory_usage().held == 0)
 
 
+@amd_builds
+@host("radeon")
+@pytest.mark.parametrize("allocator", ["ortrocm", "onnxruntime"])
+def test_a_small_output_keeps_little_of_an_unloaded_models_memory(driver, allocator):
+    session = ortrocm.InferenceSession(shifting(1), allocator=allocator)
+    binding, small = session.io_binding(), numbers(0.1)
+    binding.bind_cpu_input("x", small)
+    binding.bind_output("y", "cuda")
+    session.run_with_iobinding(binding)
+    run(session, numbers(32))
+    session.unload()
+    assert driver.gpu.allocated <= 4 * MIB
+    assert_shifted(binding.copy_outputs_to_cpu()[0], small, 1)
+
+
 @builds("migraphx")
 @host("radeon")
 def test_a_model_is_not_changed_by_a_touch_or_a_later_variable(tmp_path, monkeypatch):

@@ -107,6 +107,9 @@ class GpuOwner(Owner):
         if model := self._model:
             if obstacle := self._unloading.prepare(model):
                 raise OrtRocmError(f"Cannot unload {self._label}: {obstacle}.")
+            if not model.pooled:
+                # An output on the GPU keeps the whole arena, which cannot shrink without its model.
+                self.trim_if_idle()
             self._unload(model, "the program asks for it")
         if not self.calls.mine:  # as in a signal handler
             leaving = list(self._retired)
