@@ -9,7 +9,6 @@ from tests.simulator import parts
 from tests.simulator.build import distribution
 from tests.simulator.launch import simulated
 
-RELEASES = ("system", "5.7.1", "7.0.2")
 RADEON, INSTINCTS = [("radeon", "system")], [("eight_instincts", "system")]
 # For each build of ONNX Runtime, each benchmark's runs: a simulated host, and a rocm_smi release.
 RUNS = {
@@ -18,11 +17,15 @@ RUNS = {
         "overhead": RADEON,
         "many_models": RADEON,
         "many_sessions": RADEON,
-        "probe": list(itertools.product(("radeon", "four_shuffled"), RELEASES)),
         "placement": INSTINCTS,
         "scaling": INSTINCTS,
     },
-    "migraphx": {"overhead": RADEON, "compile_cache": RADEON},
+    "migraphx": {
+        "overhead": RADEON,
+        "compile_cache": RADEON,
+        # Beside the ROCm provider, ortrocm loads only the rocm_smi that the provider links.
+        "probe": list(itertools.product(("radeon", "four_shuffled"), parts.ROCM_SMI_RELEASES)),
+    },
 }
 
 known = list(dict.fromkeys(itertools.chain(*RUNS.values())))

@@ -28,7 +28,9 @@ def sysfs():
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 Driver.attach().mem_info_error = 1
 assert ortrocm.memory_info().source == "rocm_smi"
-smi, figure = ctypes.CDLL(libraries.loaded(libraries.ROCM_SMI)[0]), ctypes.c_uint64()
+(loaded,) = libraries.loaded(libraries.ROCM_SMI)
+print(f"loaded: {loaded}")
+smi, figure = ctypes.CDLL(loaded), ctypes.c_uint64()
 
 for name, ours, baseline, theirs, calls in (
     ("sysfs", sysfs, "a kept-open query", query, 1000),
