@@ -159,3 +159,12 @@ def test_it_lists_its_operators(migraphx):
     name_at = migraphx.migraphx_get_onnx_operator_name_at_index
     names = {ctypes.string_at(new(name_at, ctypes.c_size_t(index))) for index in range(count)}
     assert {b"MatMul", b"Conv", b"ConvTranspose", b"Relu", b"Add"} <= names
+
+
+def test_a_product_of_vectors_is_a_scalar_that_comes_back_with_one_axis():
+    weight = numpy_helper.from_array(np.float32([1, 2, 3]), "w")
+    source = model([helper.make_node("MatMul", ["x", "w"], ["y"])], None, [weight])
+    source = onnx.load_from_string(source)
+    source.graph.input[0].CopyFrom(helper.make_tensor_value_info("x", TensorProto.FLOAT, [3]))
+    (y,) = stock(source.SerializeToString()).run(None, {"x": np.float32([1, 1, 2])})
+    assert y.tolist() == [9]

@@ -54,8 +54,7 @@ Graph::Graph(Source from) : source(std::move(from)) {
   Scope scope;
   add_weights(graph, scope);
   add_inputs(graph, scope);
-  for (Message node : graph.all(kGraphNode))
-    multiplies |= node[kNodeOperator].bytes == "MatMul" || node[kNodeOperator].bytes == "Gemm";
+  for (Message node : graph.all(kGraphNode)) operator_names.insert(node[kNodeOperator].text());
   try {
     add_nodes(graph, scope);
   } catch (const NotComputed& what) {
@@ -133,7 +132,7 @@ int Graph::add_step(const std::string& name, Message node, std::vector<int> oper
   }
   Operation operation = operators::table().at(name)(node, shapes);
   int result = add({Value::kScratch, {kFloat, operation.result}});
-  steps.push_back({operands, result, operation.compute});
+  steps.push_back({operands, result, operation.compute, name});
   return result;
 }
 

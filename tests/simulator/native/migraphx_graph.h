@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "migraphx_operators.h"
 
@@ -37,6 +38,7 @@ struct Step {
   std::vector<int> operands;
   int result;
   std::function<void(const Operands&, float*)> compute;
+  std::string operator_name = {};  // a copy has none
 };
 
 class Graph {
@@ -49,7 +51,7 @@ class Graph {
   std::vector<int> inputs, outputs;
   std::vector<Step> steps;
   size_t scratch_size = 0;
-  bool multiplies = false;
+  std::set<std::string> operator_names;
   std::string not_computed;  // what the stand-in cannot compute; the graph then has no steps
 
  private:

@@ -73,15 +73,20 @@ inline Operator binary(float (*function)(float, float)) {
   };
 }
 
-// Row-major A * B is column-major B * A.
+// Row-major A * B is column-major B * A. A vector is a row on the left and a column on the right,
+// and the result loses that axis.
 inline Operation matmul(Message, const Shapes& in) {
-  const Lengths &a = in.at(0), &b = in.at(1);
-  if (a.size() < 2 || b.size() < 2) throw NotComputed("MatMul of a vector");
+  Lengths a = in.at(0), b = in.at(1);
+  require(!a.empty() && !b.empty(), "MatMul: an operand is a scalar");
+  bool a_is_vector = a.size() == 1, b_is_vector = b.size() == 1;
+  if (a_is_vector) a.insert(a.begin(), 1);
+  if (b_is_vector) b.push_back(1);
   long rows = a.end()[-2], inner = a.back(), columns = b.back();
   require(inner == b.end()[-2], "MatMul: the inner dimensions differ");
   Lengths a_batch(a.begin(), a.end() - 2), b_batch(b.begin(), b.end() - 2);
   Lengths batch = broadcast(a_batch, b_batch), out = batch;
-  out.insert(out.end(), {rows, columns});
+  if (!a_is_vector) out.push_back(rows);
+  if (!b_is_vector) out.push_back(columns);
   Gemm gemm{false, false, columns, rows, inner, columns, inner, columns, columns};
   return {out, [=](const Operands& x, float* y) {
             for (long i = 0; i < element_count(batch); ++i)

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <mutex>
 
+#include "migraphx_faults.h"
 #include "migraphx_gpu.h"
 #include "migraphx_graph.h"
 #include "state.h"
@@ -47,12 +48,13 @@ class Program {
     // A real compile takes minutes. This one lasts for as long as a test keeps this file in place.
     if (const char* file = getenv("SIMULATED_COMPILE_WAITS_FOR"))
       while (access(file, F_OK) == 0) usleep(1000);
-    operators::require(!driver().compile_error, "the simulator was told to fail this compile");
+    faults::while_compiling(graph());
     take_memory();
   }
 
   void run(const Buffers& buffers, void* stream) const {
     operators::require(memory_ != nullptr, "the program is not compiled");
+    faults::before_running(*graph_);
     std::vector<float*> addresses;
     for (size_t i = 0; i < graph_->values.size(); ++i)
       addresses.push_back(static_cast<float*>(address_of(i, buffers)));
@@ -107,7 +109,9 @@ class Program {
   // One allocation for the scratch, a byte larger than it needs, and one for each weight.
   void take_memory() {
     auto memory = std::make_shared<Memory>();
-    if (graph().multiplies) memory->blas_handle = target().create_blas_handle();
+    const auto& names = graph().operator_names;
+    if (names.count("MatMul") || names.count("Gemm"))
+      memory->blas_handle = target().create_blas_handle();
     if (graph_->scratch_size) memory->scratch = target().allocate(graph_->scratch_size + 1);
     for (size_t i = 0; i < graph_->values.size(); ++i)
       if (const Value& value = graph_->values[i]; value.place == Value::kWeight)
@@ -138,6 +142,7 @@ class Program {
       Operands operands;
       for (int operand : step.operands) operands.push_back(addresses[operand]);
       step.compute(operands, addresses[step.result]);
+      faults::after_step(step, graph.values[step.result], addresses[step.result]);
       const TensorType& type = graph.values[step.result].type;
       if (mantissa < kFloatMantissa && type.element == TensorType::kFloat)
         round_all(addresses[step.result], element_count(type.lengths), mantissa);

@@ -41,7 +41,13 @@ struct Driver {
   Number search_error;           // MIOpen's algorithm searches return this status
   Number convolution_workspace;  // bytes that MIOpen's faster algorithm wants
   Number handle_workspace;       // bytes that each rocBLAS handle takes: see rocblas.h
-  Number compile_error;          // MIGraphX fails to compile, and gives a reason on stderr
+  // MIGraphX's faults. A name in `faulty_operator` confines the first four to that operator.
+  Number compile_error;    // it fails to compile, and gives a reason on stderr
+  Number compiler_crash;   // it raises this signal while it compiles
+  Number run_error;        // a run fails, and gives a reason on stderr
+  Number wrong_answers;    // results are off by this many percent: see migraphx_faults.h
+  Number compiler_prints;  // it prints to stdout while it compiles
+  char faulty_operator[64];
   // Seen by the driver.
   Number compiles, loads;  // of MIGraphX programs, whether or not they then fit
   Number starts, bytes_to_device, bytes_to_host, host_spills, bad_frees;
