@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 
 import ortrocm
 from benchmarks.timing import duration, seconds_per_call
-from ortrocm.providers import cache_key
+from ortrocm.compiling import cache_key
 from ortrocm.sizes import GIB, MIB, format_size
 from tests.compile_cache.support import cost, slow_compiles, times, wait_for
 from tests.models import model, rows

@@ -1,5 +1,5 @@
 // What ONNX Runtime's C API can do and its Python module cannot: take an allocator of ours, and
-// copy a SessionOptions. memory/c_api.py checks the premises of this file before it uses it.
+// copy a SessionOptions. ort/c_api.py checks the premises of this file before it uses it.
 #include <sys/syscall.h>
 #include <unistd.h>
 

@@ -17,7 +17,7 @@ constexpr ort_api::Function<ort_api::Status*(ort_api::SessionOptions*, LoggingFu
 class SessionLog {
  public:
   SessionLog(py::handle options, std::string wanted) : wanted_(std::move(wanted)) {
-    // memory/c_api.py has checked that the C++ object is found there.
+    // ort/c_api.py has checked that the C++ object is found there.
     auto* native = *reinterpret_cast<ort_api::SessionOptions**>(options.ptr() + 1);
     ort_api::check(call(kSetUserLoggingFunction, native, &SessionLog::write, this));
   }

@@ -31,7 +31,7 @@ else:
     from ortrocm.hardware.memory import MemoryInfo, memory_info
     from ortrocm.memory.plan import MemoryUsage, Plan
     from ortrocm.patching import patch
-    from ortrocm.session.room import set_process_limit
+    from ortrocm.session.process_limit import set_process_limit
 
 if TYPE_CHECKING:
     from ortrocm.pool import SessionPool

@@ -14,8 +14,8 @@ except ImportError as error:
 from ortrocm._native import Failure
 from ortrocm.hardware.gauge import gauge_of, utilization
 from ortrocm.hardware.topology import Node, read_topology
+from ortrocm.loading.registry import cpu_fallbacks, open_sessions
 from ortrocm.memory import out_of_memory
-from ortrocm.session.registry import cpu_fallbacks, open_sessions
 from ortrocm.sharing.claim import folded
 from ortrocm.sharing.ledger import current_claims, current_models
 

@@ -10,7 +10,7 @@ _MOVED = {
     "ortrocm.runtime.out_of_memory": "ortrocm.memory.out_of_memory",
     "ortrocm.runtime.patching": "ortrocm.patching",
     "ortrocm.runtime.pool": "ortrocm.pool",
-    "ortrocm.runtime.process_limit": "ortrocm.session.room",
+    "ortrocm.runtime.process_limit": "ortrocm.session.process_limit",
     "ortrocm.runtime.session": "ortrocm.session.inference_session",
 }
 

@@ -12,8 +12,8 @@ from ortrocm import settings
 from ortrocm.hardware import hip
 from ortrocm.hardware.device import Device
 from ortrocm.hardware.discovery import survey, variables_for_only
+from ortrocm.loading import registry
 from ortrocm.memory import process_limit
-from ortrocm.session import registry
 from ortrocm.sharing import admission
 from ortrocm.sizes import Limit, format_size
 

@@ -12,7 +12,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from ortrocm.cli import bench_timing, main
-from ortrocm.providers import tiny_models
+from ortrocm.model import tiny_models
 from tests.models import rows
 from tests.support import builds, host, python
 
@@ -113,7 +113,7 @@ def test_compile_fails_if_it_does_not_fill_the_cache(command, path, tmp_path, dr
 def test_the_doctor_tries_the_compiler_and_not_the_cache(driver):
     start(tiny_models.square(), 1, {"x": np.eye(2, dtype=np.float32)})
     assert len(stored()) == 1
-    python("from ortrocm.session.doctor_trials import *; list(run_small_models())")
+    python("from ortrocm.doctor.sessions import *; list(run_small_models())")
     assert (driver.loads, len(stored())) == (0, 1)
 
 

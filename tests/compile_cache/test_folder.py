@@ -15,9 +15,9 @@ import onnxruntime
 import pytest
 
 from ortrocm import settings
-from ortrocm.providers import cache_folder, cache_lock, compile_cache, compiler
-from ortrocm.providers.cache_key import digest_of_file
-from ortrocm.session.model_source import ModelSource
+from ortrocm.compiling import cache_folder, cache_lock, compile_cache, compiler
+from ortrocm.compiling.cache_key import digest_of_file
+from ortrocm.model.source import ModelSource
 from tests.models import rows
 from tests.simulator.hosts import MIB
 from tests.support import MIGRAPHX, builds, host, on
@@ -50,7 +50,7 @@ def twice(*arguments, **keywords):
 def test_of_six_workers_one_compiles(tmp_path, driver):
     program = f"""
 import logging
-from ortrocm.providers import compiler
+from ortrocm.compiling import compiler
 compiler.LONG_COMPILE = 0
 logging.basicConfig(filename="{tmp_path}/log")
 start(times(2), 2)

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from ortrocm.compiling import compile_cache
 from ortrocm.hardware import libraries
-from ortrocm.providers import compile_cache
 from tests.models import model, rows
 from tests.simulator.build import distribution
 from tests.support import builds, host

@@ -10,7 +10,7 @@ import pytest
 
 import ortrocm
 from ortrocm import metrics
-from ortrocm.providers import compile_cache, compiler
+from ortrocm.compiling import compile_cache, compiler
 from tests.models import rows
 from tests.simulator.hosts import MIB
 from tests.support import NO_GUARD, host, in_threads

@@ -8,7 +8,7 @@ from onnxruntime.capi._pybind_state import Fail
 
 import ortrocm
 from ortrocm import _native
-from ortrocm.session import gpu_fault
+from ortrocm.loading import gpu_fault
 from tests.models import chain, rows
 from tests.support import AMD, amd_builds, host
 

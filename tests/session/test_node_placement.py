@@ -8,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ortrocm
-from ortrocm.session import registry
+from ortrocm.loading import registry
 from tests.models import chain, model, rows
 from tests.support import AMD, CPU, MIGRAPHX, amd_builds, builds, host, with_and_without_guard
 

@@ -13,7 +13,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import ortrocm
-from ortrocm.session import idle, model_source
+from ortrocm.loading import unloading
+from ortrocm.model import source
 from tests import support
 from tests.differential.models import save_with_external_weights, shifting
 from tests.faults.support import (
@@ -53,7 +54,7 @@ def wide_models(count, folder, **keywords):
 @host("radeon")
 @pytest.mark.parametrize("allocator", ["ortrocm", "onnxruntime"])
 def test_an_idle_session_gives_back_what_its_runs_took(driver, monkeypatch, allocator):
-    monkeypatch.setattr(idle, "TRIM_AFTER", 1)
+    monkeypatch.setattr(unloading, "TRIM_AFTER", 1)
     driver.skip_arithmetic = True
     session = ortrocm.InferenceSession(shifting(1), allocator=allocator)
     threads, visible = thread_count(), threading.enumerate()
@@ -75,7 +76,7 @@ def test_an_idle_session_gives_back_what_its_runs_took(driver, monkeypatch, allo
 def test_an_unloaded_model_comes_back_the_same_without_its_files(driver, tmp_path, monkeypatch):
     before = left_behind(driver)
     for most_open in (64, 0):  # held open, and then too many for that
-        monkeypatch.setattr(model_source, "_MOST_OPEN_FILES", most_open)
+        monkeypatch.setattr(source, "_MOST_OPEN_FILES", most_open)
         path = save_with_external_weights(shifting(3), tmp_path / "model.onnx")
         with ortrocm.InferenceSession(path) as session:
             binding, x = session.io_binding(), numbers(1)
@@ -251,7 +252,7 @@ def test_a_run_takes_an_idle_models_memory_without_losing_its_own_model(driver, 
 @sanitized
 @host("radeon")
 def test_memory_goes_back_after_a_failed_run_or_when_an_output_is_dropped(driver, monkeypatch):
-    monkeypatch.setattr(idle, "TRIM_AFTER", 0.2)
+    monkeypatch.setattr(unloading, "TRIM_AFTER", 0.2)
     driver.handle_workspace, driver.skip_arithmetic = 0, True
     session = ortrocm.InferenceSession(shifting(1), memory_limit=30 * MIB)
     with pytest.raises(ortrocm.OutOfMemoryError):

@@ -12,9 +12,9 @@ from typing import Any
 from ortrocm.cli import bench_pool, bench_timing
 from ortrocm.cli.ending import as_text
 from ortrocm.cli.shapes import parse_shape
+from ortrocm.compiling.compiler import Compiler
 from ortrocm.errors import OrtRocmError, ProviderError
 from ortrocm.memory.plan import Plan
-from ortrocm.providers.compiler import Compiler
 from ortrocm.session import session_class
 from ortrocm.sizes import MIB, format_size
 

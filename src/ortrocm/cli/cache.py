@@ -7,9 +7,9 @@ import json
 from typing import Any
 
 from ortrocm import settings
+from ortrocm.compiling.cache_folder import FORMAT, Entry, Label, open_folder
+from ortrocm.compiling.compiler import format_shapes
 from ortrocm.errors import OrtRocmError
-from ortrocm.providers.cache_folder import FORMAT, Entry, Label, open_folder
-from ortrocm.providers.compiler import format_shapes
 from ortrocm.sizes import format_size
 
 

@@ -15,7 +15,7 @@ from ortrocm.hardware.topology import read_topology
 from ortrocm.sharing.placement import preferred
 
 SESSION_SECONDS = 120
-TRIALS = "ortrocm.session.doctor_trials"
+TRIALS = "ortrocm.doctor.sessions"
 
 _OURS = "The fault is in ortrocm's own {}. Please report it, with this output."
 

@@ -7,6 +7,7 @@ from ortrocm import _native
 from ortrocm._native import Manner
 from ortrocm.hardware import hip
 from ortrocm.hardware.discovery import survey
+from ortrocm.ort import PYTHON_MODULE
 
 Hooked = tuple[tuple[str, Manner], ...]  # file name prefixes
 
@@ -15,7 +16,6 @@ _MATH_LIBRARIES: Hooked = tuple(
     (prefix, Manner.FRAGILE)
     for prefix in ("libMIOpen", "librocblas", "libhipblas", "libhipfft", "librocfft")
 )
-PYTHON_MODULE = "onnxruntime_pybind11_state"  # it starts the threads of every session
 
 
 def install_hip_hooks(essential: Hooked) -> str | None:

@@ -9,8 +9,9 @@ from onnxruntime.capi import _pybind_state
 from ortrocm import installation
 from ortrocm.errors import warn
 from ortrocm.hardware.discovery import survey
-from ortrocm.memory import c_api
-from ortrocm.providers import plugin_registration, tiny_models
+from ortrocm.model import tiny_models
+from ortrocm.ort import c_api
+from ortrocm.providers import plugin_registration
 from ortrocm.providers.choice import INTERCHANGEABLE, Choice, choose
 from ortrocm.providers.migraphx_plugin import MigraphxPlugin
 from ortrocm.providers.options import Options

@@ -16,7 +16,7 @@ class Migraphx(Provider):
     compiles_for_each_shape = True
 
     def allocator_obstacle(self, given: Options) -> str | None:
-        from ortrocm.memory.c_api import VERSION
+        from ortrocm.ort.c_api import VERSION
 
         return "MIGraphX takes no other before ONNX Runtime 1.23" if VERSION < (1, 23) else None
 

@@ -32,7 +32,7 @@ class MigraphxPlugin(Provider):
         return PLUGIN
 
     def register(self, device: Device) -> str | None:
-        from ortrocm.memory import c_api
+        from ortrocm.ort import c_api
 
         if c_api.VERSION < (1, 24):
             return "AMD's plugin needs ONNX Runtime 1.24 or later. Upgrade the onnxruntime package."
@@ -56,7 +56,7 @@ class MigraphxPlugin(Provider):
         self, session_options: Any, providers: Mapping[str, Options]
     ) -> tuple[list[str], list[Options]]:
         """Naming it in `providers`, or naming any other beside it, silently gives the CPU."""
-        from ortrocm.memory import c_api
+        from ortrocm.ort import c_api
 
         options = providers[self.name]
         c_api.set_config_entry(session_options, _RECORD_PIECES, "1")

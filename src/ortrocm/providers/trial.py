@@ -15,9 +15,10 @@ from onnxruntime.capi import _pybind_state
 from ortrocm import _native, installation
 from ortrocm.hardware import libraries
 from ortrocm.hardware.discovery import Gpu
-from ortrocm.memory import c_api, process_limit
+from ortrocm.memory import process_limit
 from ortrocm.memory.guard import install_hip_hooks
-from ortrocm.providers import tiny_models
+from ortrocm.model import tiny_models
+from ortrocm.ort import c_api
 from ortrocm.providers.choice import HOOKED
 from ortrocm.providers.provider import Provider
 

@@ -1,4 +1,4 @@
-"""The drop-in session: making one, running it, and loading its model again."""
+"""The drop-in session: creating one, and all the ways to run it."""
 
 from ortrocm.errors import ProviderError
 from ortrocm.installation import INSTALL_ADVICE

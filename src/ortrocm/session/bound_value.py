@@ -9,8 +9,8 @@ import numpy
 from onnxruntime.capi._pybind_state import OrtDevice, OrtValue, OrtValueVector
 
 from ortrocm.hardware import hip
+from ortrocm.loading.runs import Shape, shape_of
 from ortrocm.providers.plugin_memory import on_amd
-from ortrocm.session.runs import Shape, shape_of
 
 _HOST = OrtDevice(OrtDevice.cpu(), OrtDevice.default_memory(), 0)
 _DTYPES = {"float": "float32", "double": "float64", "bool": "bool_"}

@@ -5,11 +5,12 @@ import logging
 from collections import Counter
 
 from ortrocm.errors import CpuFallbackWarning, OrtRocmError, ProviderError, warn
+from ortrocm.loading import registry
+from ortrocm.loading.loaded_model import LoadedModel
+from ortrocm.loading.owner import Owner
+from ortrocm.loading.recipe import Recipe
 from ortrocm.providers.options import CPU
-from ortrocm.session import node_placement, registry
-from ortrocm.session.loaded_model import LoadedModel
-from ortrocm.session.owner import Owner
-from ortrocm.session.recipe import Recipe
+from ortrocm.session import node_placement
 
 log = logging.getLogger(__name__)
 

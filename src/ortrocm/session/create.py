@@ -23,28 +23,23 @@ from ortrocm.hardware import hip, libraries
 from ortrocm.hardware.device import Device, parse_device
 from ortrocm.hardware.discovery import survey
 from ortrocm.hardware.memory import MemoryInfo, memory_info
-from ortrocm.memory import c_api, out_of_memory, process_limit
+from ortrocm.loading import registry
+from ortrocm.loading.gpu_owner import GpuOwner
+from ortrocm.loading.loaded_model import LoadedModel, Stock
+from ortrocm.loading.owner import Owner
+from ortrocm.loading.recipe import Recipe
+from ortrocm.memory import out_of_memory, process_limit
 from ortrocm.memory.account import SessionAccount
 from ortrocm.memory.budget import compute_budget
 from ortrocm.memory.plan import Plan
+from ortrocm.model.source import ModelSource
+from ortrocm.ort import c_api, metadata
 from ortrocm.providers import installed, options
 from ortrocm.providers.choice import HOST_PROVIDERS, Choice
 from ortrocm.providers.options import CPU, Options
 from ortrocm.providers.trial import Trials, loading_problem
-from ortrocm.session import (
-    cpu_fallback,
-    enforcement,
-    metadata,
-    node_placement,
-    optimized_model,
-    registry,
-)
+from ortrocm.session import cpu_fallback, enforcement, node_placement, optimized_model
 from ortrocm.session.cpu_fallback import GpuUnavailable
-from ortrocm.session.gpu_owner import GpuOwner
-from ortrocm.session.loaded_model import LoadedModel, Stock
-from ortrocm.session.model_source import ModelSource
-from ortrocm.session.owner import Owner
-from ortrocm.session.recipe import Recipe
 from ortrocm.settings import Keywords, Settings, session_settings
 from ortrocm.sharing import admission
 from ortrocm.sharing.admission import Admission

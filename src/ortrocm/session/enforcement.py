@@ -8,10 +8,11 @@ from typing import Any
 from ortrocm import settings
 from ortrocm.errors import warn
 from ortrocm.hardware.memory import MemoryInfo
-from ortrocm.memory import c_api, process_limit
+from ortrocm.memory import process_limit
 from ortrocm.memory.budget import Budget
+from ortrocm.model.outline import Outline
+from ortrocm.ort import c_api
 from ortrocm.providers.choice import Choice
-from ortrocm.providers.model_outline import Outline
 from ortrocm.providers.trial import Trials
 from ortrocm.settings import Settings
 from ortrocm.sizes import format_size

@@ -11,13 +11,14 @@ from onnxruntime.capi._pybind_state import EPFail
 
 from ortrocm.errors import ProviderError
 from ortrocm.hardware.device import Device
+from ortrocm.loading import runs
+from ortrocm.loading.loaded_model import LoadedModel, Stock
+from ortrocm.loading.owner import Owner
 from ortrocm.memory.out_of_memory import forbid_repeating
 from ortrocm.memory.plan import MemoryUsage, Plan
 from ortrocm.providers.options import CPU, MIGRAPHX_FAILED, normalised
-from ortrocm.session import cpu_fallback, create, io_binding, run_async, runs
+from ortrocm.session import cpu_fallback, create, io_binding, run_async
 from ortrocm.session.lifecycle import Lifecycle
-from ortrocm.session.loaded_model import LoadedModel, Stock
-from ortrocm.session.owner import Owner
 from ortrocm.settings import Keywords, session_settings
 
 log = logging.getLogger(__name__)

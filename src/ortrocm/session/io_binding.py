@@ -14,11 +14,11 @@ import onnxruntime
 from onnxruntime.capi._pybind_state import OrtValueVector, SessionIOBinding
 
 from ortrocm.errors import OrtRocmError
+from ortrocm.loading import runs
+from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.memory.out_of_memory import forbid_repeating
-from ortrocm.session import runs
 from ortrocm.session.bound_value import BoundValue
 from ortrocm.session.lifecycle import Lifecycle
-from ortrocm.session.loaded_model import LoadedModel
 
 
 class Binding:

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from ortrocm import _native
 from ortrocm.errors import OrtRocmError, ProviderError
 from ortrocm.hardware import hip
+from ortrocm.loading.gpu_owner import GpuOwner
+from ortrocm.loading.owner import Attempt, Owner
 from ortrocm.memory.account import SessionAccount
-from ortrocm.session.gpu_owner import GpuOwner
-from ortrocm.session.owner import Attempt, Owner
 from ortrocm.session.run_async import AsyncRuns
 
 T = TypeVar("T")

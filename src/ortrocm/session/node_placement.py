@@ -15,10 +15,10 @@ from typing import Any
 from onnxruntime.capi import _pybind_state
 
 from ortrocm import _native
-from ortrocm.memory import c_api
+from ortrocm.loading.loaded_model import LoadedModel
+from ortrocm.loading.recipe import Recipe
+from ortrocm.ort import c_api
 from ortrocm.providers.choice import MANAGED
-from ortrocm.session.loaded_model import LoadedModel
-from ortrocm.session.recipe import Recipe
 from ortrocm.sizes import MIB
 
 log = logging.getLogger(__name__)

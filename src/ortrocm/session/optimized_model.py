@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxruntime.capi import _pybind_state
 
-from ortrocm.memory import c_api
+from ortrocm.ort import c_api
 from ortrocm.providers.options import CPU
 
 

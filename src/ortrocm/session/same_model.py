@@ -6,9 +6,9 @@ from typing import Any
 
 import onnxruntime
 
-from ortrocm.memory import c_api
+from ortrocm.model.source import ModelSource
+from ortrocm.ort import c_api
 from ortrocm.session.inference_session import InferenceSession
-from ortrocm.session.model_source import ModelSource
 
 
 class SameModel:

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnxruntime
 
-from ortrocm.session.loaded_model import SHRINK, LoadedModel
+from ortrocm.loading.loaded_model import SHRINK, LoadedModel
 
 NO_SYNCHRONISE = "disable_synchronize_execution_providers"
 _KNOWN_KEYS = (SHRINK, NO_SYNCHRONISE, "gpu_graph_id")  # all that the CPU and AMD providers read

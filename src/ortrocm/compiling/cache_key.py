@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from ortrocm import _native
 from ortrocm.hardware import hip, libraries
-from ortrocm.providers.model_outline import graph_fields, read_outline
+from ortrocm.model.outline import graph_fields, read_outline
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 FileState = tuple[int, ...]

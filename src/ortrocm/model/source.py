@@ -15,8 +15,8 @@ import numpy
 import onnxruntime
 
 from ortrocm.errors import OrtRocmError
-from ortrocm.memory import c_api
-from ortrocm.providers.model_outline import Outline, read_outline
+from ortrocm.model.outline import Outline, read_outline
+from ortrocm.ort import c_api
 
 # An open file stays readable after it is deleted or replaced. Beyond this many, a model is
 # copied before it is unloaded.

@@ -6,8 +6,8 @@ from typing import Any
 import onnxruntime
 from numpy import ndarray
 
-from ortrocm.session.loaded_model import LoadedModel
-from ortrocm.session.run_options import NO_SYNCHRONISE, config_entries, shrinking_our_gpu
+from ortrocm.loading.loaded_model import LoadedModel
+from ortrocm.loading.run_options import NO_SYNCHRONISE, config_entries, shrinking_our_gpu
 
 Shape = tuple[int, ...]
 

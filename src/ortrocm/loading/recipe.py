@@ -6,14 +6,13 @@ from typing import Any
 
 from onnxruntime.capi import _pybind_state
 
-from ortrocm.memory import c_api
+from ortrocm.compiling import compile_cache
+from ortrocm.loading.loaded_model import LoadedModel, Stock
 from ortrocm.memory.account import SessionAccount
-from ortrocm.providers import compile_cache
+from ortrocm.model.source import ModelSource
+from ortrocm.ort import c_api, metadata
 from ortrocm.providers.options import CPU, Options
 from ortrocm.providers.provider import Provider
-from ortrocm.session import metadata
-from ortrocm.session.loaded_model import LoadedModel, Stock
-from ortrocm.session.model_source import ModelSource
 
 
 @dataclass

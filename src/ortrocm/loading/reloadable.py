@@ -5,10 +5,10 @@ import math
 import time
 
 from ortrocm.errors import warn
+from ortrocm.loading.loaded_model import LoadedModel
+from ortrocm.loading.recipe import Recipe
+from ortrocm.model.source import ModelChanged
 from ortrocm.providers.options import is_on
-from ortrocm.session.loaded_model import LoadedModel
-from ortrocm.session.model_source import ModelChanged
-from ortrocm.session.recipe import Recipe
 
 # What a provider builds up as it runs, and a fresh one would lack.
 _STATEFUL_OPTIONS = {
@@ -20,7 +20,7 @@ _MOST_QUICK_RETURNS, _QUICK_RETURN = 10, 60
 _quick_returns = itertools.count(1)
 
 
-class Unloading:
+class Reloadable:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._left_at = -math.inf

@@ -13,7 +13,7 @@ from typing import Any
 
 from ortrocm.errors import CpuFallbackWarning, ProviderError
 from ortrocm.hardware import libraries
-from ortrocm.providers import tiny_models
+from ortrocm.model import tiny_models
 from ortrocm.providers.options import CPU
 from ortrocm.session import session_class
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ortrocm import _native
+from ortrocm.compiling.compiler import Compiler
 from ortrocm.errors import ProviderError
+from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.memory.plan import Plan
-from ortrocm.providers.compiler import Compiler
 from ortrocm.providers.options import CPU
-from ortrocm.session.loaded_model import LoadedModel
 
 T = TypeVar("T")
 # Takes the model, whether the call must have the GPU alone, and the call's own arguments.

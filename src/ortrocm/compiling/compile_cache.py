@@ -15,10 +15,10 @@ from typing import Protocol
 
 from ortrocm import _native, settings
 from ortrocm._native import MigraphxRequest
+from ortrocm.compiling import cache_key
+from ortrocm.compiling.cache_key import FileState, Piece, Pieces, Unprovable, Variant
+from ortrocm.compiling.compiler import Compiler, Job
 from ortrocm.hardware import hip, libraries
-from ortrocm.providers import cache_key
-from ortrocm.providers.cache_key import FileState, Piece, Pieces, Unprovable, Variant
-from ortrocm.providers.compiler import Compiler, Job
 
 # For each piece. Programs cannot share weights, so each one holds a copy of them.
 MOST_KEPT = 8

@@ -16,18 +16,18 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ortrocm import _native
+from ortrocm.compiling.compiler import Compiler
 from ortrocm.errors import OrtRocmError
+from ortrocm.loading import gpu_fault, provider_variables, registry, unloading
+from ortrocm.loading.loaded_model import LoadedModel, StaleWeights
+from ortrocm.loading.owner import LONG_WAIT, Attempt, Owner, wait_until
+from ortrocm.loading.recipe import Recipe
+from ortrocm.loading.reloadable import Reloadable
 from ortrocm.memory import out_of_memory
 from ortrocm.memory.account import SessionAccount
 from ortrocm.memory.out_of_memory import Shortage
 from ortrocm.memory.plan import Plan
-from ortrocm.providers.compiler import Compiler
-from ortrocm.session import eviction, gpu_fault, idle, provider_variables, registry, room
-from ortrocm.session.loaded_model import LoadedModel, StaleWeights
-from ortrocm.session.model_source import ModelChanged
-from ortrocm.session.owner import LONG_WAIT, Attempt, Owner, wait_until
-from ortrocm.session.recipe import Recipe
-from ortrocm.session.unloading import Unloading
+from ortrocm.model.source import ModelChanged
 from ortrocm.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -50,10 +50,10 @@ class GpuOwner(Owner):
         self._lock = threading.RLock()  # held while a model is loaded, and for second tries
         self._retired: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
         self._released = False
-        self._unloading = Unloading(recipe)
-        self._timers = idle.timers(self, unload_after)
+        self._reloadable = Reloadable(recipe)
+        self._timers = unloading.idle_timers(self, unload_after)
         self.record = registry.add(self)
-        eviction.enable(self.account)
+        unloading.enable_eviction(self.account)
         if self.compiler:
             self.compiler.publish = functools.partial(setattr, self.record, "compiles")
         try:
@@ -61,7 +61,7 @@ class GpuOwner(Owner):
             self.attributes = self._model.attributes()
             if self._model.weights_in_place:
                 recipe.source.remember_content()
-            self._unloading.check_setting(unload_after, self._label)
+            self._reloadable.check_setting(unload_after, self._label)
         except BaseException:
             self._release()
             raise
@@ -105,7 +105,7 @@ class GpuOwner(Owner):
 
     def unload(self) -> None:
         if model := self._model:
-            if obstacle := self._unloading.prepare(model):
+            if obstacle := self._reloadable.prepare(model):
                 raise OrtRocmError(f"Cannot unload {self._label}: {obstacle}.")
             if not model.pooled:
                 # An output on the GPU keeps the whole arena, which cannot shrink without its model.
@@ -120,18 +120,18 @@ class GpuOwner(Owner):
         """A call that arrives meanwhile keeps the model for as long as it lasts."""
         if not (model := self._model) or self.busy or not self.open:
             return False
-        if obstacle := self._unloading.futility(model) or self._unloading.prepare(model):
+        if obstacle := self._reloadable.futility(model) or self._reloadable.prepare(model):
             log.debug("Not unloading %s: %s", self._label, obstacle)
         if obstacle or self.busy:
             return False
-        self._unloading.was_automatic()
+        self._reloadable.was_automatic()
         self._unload(model, reason)
         self.account.rest()
         return True
 
     def unloading_obstacle(self) -> str | None:
         model = self._model
-        return self._unloading.futility(model) or self._unloading.obstacle(model)
+        return self._reloadable.futility(model) or self._reloadable.obstacle(model)
 
     def make_way(self) -> None:
         if (model := self._model) and not self._recipe.source.obstacle():
@@ -167,7 +167,7 @@ class GpuOwner(Owner):
     def _current(self) -> LoadedModel:
         with self._lock:
             model = self._model = self._model or self._load()
-        self._unloading.has_come_back()
+        self._reloadable.has_come_back()
         return model
 
     def _unload(self, model: LoadedModel, reason: str) -> None:
@@ -179,7 +179,7 @@ class GpuOwner(Owner):
         self, attempt: Attempt[T], arguments: tuple[Any, ...], shortage: Shortage | None
     ) -> T:
         """Ends at the latest with a try alone on a fresh model, which no other call has seen."""
-        relief, patience, final = eviction.Relief(self), _BRIEF_WAIT, False
+        relief, patience, final = unloading.Relief(self), _BRIEF_WAIT, False
         with self._lock:
             while True:
                 # It holds no lease now, so its failed model is in nobody's way while it waits.
@@ -204,8 +204,8 @@ class GpuOwner(Owner):
                 final = last_resort or not model.retired
 
     def _load(self) -> LoadedModel:
-        eviction.make_room_to_load(self, self._recipe.source.size)
-        alone, relief = False, eviction.Relief(self)
+        unloading.make_room_to_load(self, self._recipe.source.size)
+        alone, relief = False, unloading.Relief(self)
         while True:
             log.debug("Loading %s%s", self._label, " again" if self._recipe.loads else "")
             try:
@@ -246,7 +246,7 @@ class GpuOwner(Owner):
             self._retire(model)
         return shortage
 
-    def _relieve(self, shortage: Shortage, relief: eviction.Relief, *, final: bool) -> None:
+    def _relieve(self, shortage: Shortage, relief: unloading.Relief, *, final: bool) -> None:
         """Makes room for another try, or raises if that is not worth while."""
         obstacle = None if self._model else self._recipe.source.obstacle()
         if not (obstacle or shortage.is_hopeless(self.account)):
@@ -267,7 +267,7 @@ class GpuOwner(Owner):
     def _make_room(self, patience: float) -> bool:
         """Whether this session's failed models have all been freed."""
         self.trim()
-        room.trim_idle_sessions(self.account.device.index)
+        unloading.trim_idle_sessions(self.account.device.index)
         others = [model for model in list(self._retired) if not model.leases.mine]
         return wait_until(lambda: all(model.freed for model in others), patience)
 

@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ortrocm.providers import cache_lock
-from ortrocm.providers.cache_key import digest_of_file
+from ortrocm.compiling import cache_lock
+from ortrocm.compiling.cache_key import digest_of_file
 from ortrocm.settings import CacheSettings
 from ortrocm.sizes import GIB, format_size
 

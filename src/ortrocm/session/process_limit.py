@@ -1,9 +1,9 @@
-"""Makes room on a GPU among the sessions of this process."""
+"""Sets one limit for all of this process's sessions."""
 
 from ortrocm import settings
 from ortrocm.errors import warn
+from ortrocm.loading.unloading import trim_idle_sessions
 from ortrocm.memory import process_limit
-from ortrocm.session import registry
 from ortrocm.sizes import format_size
 
 
@@ -24,9 +24,3 @@ def set_process_limit(limit: int | float | str | None) -> None:
             f"Sessions on GPU {index} hold {format_size(amount)} more than the new process "
             "limit. They get no more memory until some are closed."
         )
-
-
-def trim_idle_sessions(device_index: int) -> None:
-    """For ONNX Runtime's arenas, from which an allocation cannot take anything back."""
-    for session in registry.open_sessions(device_index).values():
-        session.trim_if_idle()

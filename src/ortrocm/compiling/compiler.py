@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ortrocm._native import MigraphxRequest
-from ortrocm.providers.cache_folder import CacheFolder, Damaged, Label, open_folder
-from ortrocm.providers.cache_key import Shapes, Unprovable, Variant
+from ortrocm.compiling.cache_folder import CacheFolder, Damaged, Label, open_folder
+from ortrocm.compiling.cache_key import Shapes, Unprovable, Variant
 from ortrocm.settings import CacheSettings
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 import onnxruntime
 
 from ortrocm import _native
-from ortrocm.memory.guard import PYTHON_MODULE
+from ortrocm.ort import PYTHON_MODULE
 
 VERSION = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
 USE_ENV_ALLOCATORS = "session.use_env_allocators"

@@ -1,21 +1,34 @@
-"""Unloads the process's idle models, least recently used first, for one that is short of memory."""
+"""When a model gives its memory back: after it has been idle, or when another one is short.
 
+Idle models are evicted least recently used first. `reloadable.py` says which may be unloaded.
+"""
+
+import atexit
 import functools
+import math
 import time
+import weakref
+from collections.abc import Callable
 
+from ortrocm import _native
 from ortrocm._native import Refusal
+from ortrocm.hardware import hip
+from ortrocm.loading import registry
+from ortrocm.loading.registry import Entry
 from ortrocm.memory.account import SessionAccount
 from ortrocm.memory.out_of_memory import Shortage
-from ortrocm.session import registry
-from ortrocm.session.registry import Entry
 
 # Seconds for which a call that would otherwise fail waits for a running model to become idle.
 _PATIENCE, _POLL = 5, 0.002
 # The driver can refuse what seems to fit, so room that merely appears earns only so many tries.
 _MOST_SPARE_TRIES = 20
+TRIM_AFTER = 10  # seconds
+_SHORTEST_POLL, _LONGEST_SLEEP = 0.1, 24 * 3600
+
+atexit.register(_native.stop_background)
 
 
-def enable(account: SessionAccount) -> None:
+def enable_eviction(account: SessionAccount) -> None:
     """Lets a run's allocation evict, before it is refused."""
     account.gpu_memory.set_evictor(functools.partial(evict, account.device.index))
 
@@ -87,3 +100,43 @@ def _victims(device_index: int, missing: int, waiting: Entry | None = None) -> l
             if (missing := missing - session.account.usage().held) <= 0:
                 return victims
     return []
+
+
+def trim_idle_sessions(device_index: int) -> None:
+    """For ONNX Runtime's arenas, from which an allocation cannot take anything back."""
+    for session in registry.open_sessions(device_index).values():
+        session.trim_if_idle()
+
+
+class Timer:
+    """Acts once the session has been idle for so long. A run only moves `last_used`."""
+
+    def __init__(self, session: Entry, seconds: float, action: Callable[[Entry], object]) -> None:
+        self._session, self._seconds, self._action = weakref.ref(session), seconds, action
+        self.due = -math.inf
+
+    def start(self, seconds: float | None = None) -> None:
+        delay = min(self._seconds if seconds is None else seconds, _LONGEST_SLEEP)
+        self.due = time.monotonic() + delay
+        _native.call_later(hip.library(), delay, functools.partial(self._expire, self.due))
+
+    def _expire(self, due: float) -> None:
+        if due != self.due:  # it has been started again
+            return
+        if not (session := self._session()):
+            return
+        if session.busy:
+            self.start(max(self._seconds, _SHORTEST_POLL))
+        elif (left := session.last_used + self._seconds - time.monotonic()) > 0:
+            self.start(left)
+        else:
+            self._action(session)
+
+
+def idle_timers(session: Entry, unload_after: float) -> list[Timer]:
+    """The one that trims, and then the one that unloads, if any does."""
+    trim = Timer(session, TRIM_AFTER, lambda idle: idle.trim_if_idle())
+    if math.isinf(unload_after):
+        return [trim]
+    reason = f"idle for {unload_after:g} s"
+    return [trim, Timer(session, unload_after, lambda idle: idle.unload_if_idle(reason))]

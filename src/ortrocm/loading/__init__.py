@@ -1,0 +1,1 @@
+"""Who owns a loaded model, and when it is unloaded or loaded again."""

@@ -1,0 +1,1 @@
+"""A model's bytes and files, their digest, and its outline."""
