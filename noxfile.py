@@ -150,7 +150,7 @@ def oldest_migraphx(session):
     """The footprint on the oldest MIGraphX wheel, which uploads a second copy of the weights."""
     require_simulator(session)
     install(session, "migraphx", f"onnxruntime-migraphx=={MIGRAPHX_WHEELS[0]}", *GROUPS("test"))
-    pytest(session, "tests/plugin/test_footprint.py")
+    pytest(session, "tests/providers/plugin/test_footprint.py")
 
 
 @nox.session(default=False)

@@ -17,7 +17,7 @@ import ortrocm
 from benchmarks.timing import duration, seconds_per_call
 from ortrocm.compiling import cache_key
 from ortrocm.sizes import GIB, MIB, format_size
-from tests.compile_cache.support import cost, slow_compiles, times, wait_for
+from tests.compiling.support import cost, slow_compiles, times, wait_for
 from tests.models import model, rows
 from tests.simulator.build import distribution
 from tests.simulator.driver import Driver

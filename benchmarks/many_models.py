@@ -11,8 +11,8 @@ import onnxruntime
 import ortrocm
 from ortrocm.sizes import MIB
 from tests.differential.models import shifting
-from tests.faults.support import leave_free, start_hip
 from tests.measure import stock_session
+from tests.runs import leave_free, start_hip
 from tests.simulator.driver import Driver
 
 MODELS, ROOM_FOR, REQUESTS, WIDTH = 24, 6, 400, 2048

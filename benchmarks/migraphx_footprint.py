@@ -9,7 +9,7 @@ import onnxruntime
 
 import ortrocm
 from ortrocm.sizes import MIB
-from tests.plugin.footprint import WORKLOADS
+from tests.providers.plugin.footprint import WORKLOADS
 from tests.simulator.build import distribution
 from tests.simulator.driver import Driver
 from tests.simulator.plugin.stock import session_class

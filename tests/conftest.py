@@ -11,6 +11,7 @@ import tempfile
 
 import pytest
 
+from tests.differential.watchdog import watchdog
 from tests.simulator import launch
 from tests.simulator.build import distribution
 from tests.simulator.driver import Driver
@@ -55,6 +56,25 @@ def pytest_sessionfinish(session):
 @pytest.fixture
 def driver():
     return Driver.attach()
+
+
+@pytest.fixture
+def alive(capfd):
+    """Fails a test that hangs. A long one calls this now and then, to restart the clock."""
+    with capfd.disabled():  # what is captured would be lost with the process
+        descriptor = os.dup(2)
+    with watchdog(descriptor) as restart:
+        yield restart
+    os.close(descriptor)
+
+
+@pytest.fixture
+def under_stress(alive, driver):
+    """For tests that provoke failures: a watchdog, a quiet log, and limits on tensors alone."""
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(4)
+    driver.handle_workspace = 0
 
 
 def _builds(item, default):

@@ -13,9 +13,9 @@ import pytest
 import ortrocm
 from ortrocm.sizes import MIB
 from tests.differential import models
-from tests.faults.support import options_with
 from tests.measure import inside
 from tests.models import chain, mebibytes, rows
+from tests.runs import options_with
 from tests.simulator import clients
 from tests.support import AMD, ROCM, amd_builds, builds, host, in_threads
 

@@ -84,7 +84,7 @@ def executed(heading):
 
 
 def test_every_recipe_is_in_a_test():
-    tests = Path(__file__).read_text() + Path("tests/fitting_in/test_torchserve.py").read_text()
+    tests = Path(__file__).read_text() + Path("tests/examples/test_torchserve.py").read_text()
     used = set(re.findall(r'(?:recipe|executed)\("([^"]+)"\)', tests))
     # That one installs packages, and then starts the script that test_torchserve.py starts.
     assert {heading for heading, _ in recipes()} - used == {"TorchServe"}

@@ -12,12 +12,12 @@ from onnx import helper, numpy_helper
 
 import ortrocm
 from tests.differential.models import WIDTH, save_with_external_weights, shifting
-from tests.faults.support import assert_shifted, leave_free, numbers, options_with, run
 from tests.models import blank_rows, model
+from tests.runs import assert_shifted, leave_free, numbers, options_with, run
 from tests.simulator.hosts import MIB
 from tests.support import AMD, amd_builds, builds, host, in_threads
 
-pytestmark = host("radeon")
+pytestmark = [host("radeon"), pytest.mark.usefixtures("under_stress")]
 
 
 def run_short(session):

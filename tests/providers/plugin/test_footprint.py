@@ -4,7 +4,7 @@ import numpy as np
 
 import ortrocm
 from tests.models import chain, rows
-from tests.plugin.footprint import WORKLOADS
+from tests.providers.plugin.footprint import WORKLOADS
 from tests.support import builds, host
 
 pytestmark = [builds("migraphx", "plugin"), host("radeon")]

@@ -15,12 +15,12 @@ import pytest
 
 import ortrocm
 from tests.differential.models import shifting
-from tests.faults.support import assert_shifted, numbers, run, run_bound, wait_until
+from tests.runs import assert_shifted, numbers, run, run_bound, wait_until
 from tests.simulator.driver import STATE_FILE
 from tests.simulator.hosts import MIB
 from tests.support import AMD, amd_builds, builds, host, in_threads, python
 
-pytestmark = host("radeon")
+pytestmark = [host("radeon"), pytest.mark.usefixtures("under_stress")]
 SMALL = numbers(0.001)
 
 

@@ -8,11 +8,13 @@ from onnxruntime.capi import _pybind_state
 
 import ortrocm
 from tests.differential.models import shifting
-from tests.faults.support import assert_shifted, numbers, options_with, run
+from tests.runs import assert_shifted, numbers, options_with, run
 from tests.simulator.hosts import GIB, MIB
 from tests.support import AMD, CPU, MIGRAPHX, amd_builds, builds, host
 
 SMALL = numbers(0.001)
+
+pytestmark = pytest.mark.usefixtures("under_stress")
 
 
 def assert_runs_on_the_gpu(session, driver):

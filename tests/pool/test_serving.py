@@ -13,7 +13,7 @@ import pytest
 import ortrocm
 from ortrocm.sizes import MIB
 from tests.models import chain, mebibytes, model, rows
-from tests.sharing.test_pool import gemms, number_of, numbered
+from tests.pool.test_pool import gemms, number_of, numbered
 from tests.support import CPU, amd_builds, builds, host, python
 
 

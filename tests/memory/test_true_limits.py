@@ -14,13 +14,15 @@ from onnx import helper, numpy_helper
 
 import ortrocm
 from tests.differential.models import shift_matrix, shifting
-from tests.faults.support import assert_shifted, leave_free, numbers, options_with, run, start_hip
 from tests.models import blank_rows, chain, mebibytes, model
+from tests.runs import assert_shifted, leave_free, numbers, options_with, run, start_hip
 from tests.simulator.build import stand_ins
 from tests.simulator.hosts import GIB, MIB
 from tests.support import AMD, ROCM, amd_builds, builds, host, in_threads
 
 COUNTING_ERROR = 6 * MIB
+
+pytestmark = pytest.mark.usefixtures("under_stress")
 
 
 @amd_builds

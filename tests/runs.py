@@ -1,4 +1,4 @@
-"""Helpers for the tests of faults."""
+"""Inputs, runs and checks for the models that shift their input."""
 
 import time
 

@@ -7,10 +7,10 @@ from onnx import TensorProto, helper
 
 import ortrocm
 from tests.differential.models import loop, shifting
-from tests.faults.support import assert_shifted, numbers
+from tests.runs import assert_shifted, numbers
 from tests.support import amd_builds, builds, host, sanitized
 
-pytestmark = host("radeon")
+pytestmark = [host("radeon"), pytest.mark.usefixtures("under_stress")]
 
 
 def run_to_gpu(session, binding, x):

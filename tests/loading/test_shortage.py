@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 import ortrocm
 from tests.differential import models
 from tests.differential.models import COLUMNS, convolution, shift_matrix, shifting
-from tests.faults.support import (
+from tests.runs import (
     WHILE_IT_LASTS,
     assert_shifted,
     images,
@@ -28,7 +28,7 @@ from tests.faults.support import (
 from tests.simulator.hosts import MIB
 from tests.support import AMD, CPU, amd_builds, builds, host, sanitized
 
-pytestmark = host("radeon")
+pytestmark = [host("radeon"), pytest.mark.usefixtures("under_stress")]
 convolutions = pytest.mark.parametrize("operator", ["Conv", "ConvTranspose"])
 
 

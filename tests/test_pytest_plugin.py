@@ -15,7 +15,7 @@ from tests.support import NO_GUARD, amd_builds, builds, host, run
 
 HEAD = f"""
 import json, os, sys, time, pathlib, pytest
-sys.path.append({str(Path(__file__).parents[2])!r})
+sys.path.append({str(Path(__file__).parents[1])!r})
 """
 MODELS = "import ortrocm\nfrom tests.models import chain, mebibytes\n"
 

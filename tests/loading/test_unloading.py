@@ -17,7 +17,8 @@ from ortrocm.loading import unloading
 from ortrocm.model import source
 from tests import support
 from tests.differential.models import save_with_external_weights, shifting
-from tests.faults.support import (
+from tests.models import model
+from tests.runs import (
     assert_shifted,
     left_behind,
     numbers,
@@ -25,7 +26,6 @@ from tests.faults.support import (
     run,
     wait_until,
 )
-from tests.models import model
 from tests.simulator.hosts import GIB, MIB
 from tests.support import AMD, CPU, ROCM, amd_builds, builds, host, in_threads, sanitized
 

@@ -7,10 +7,10 @@ import pytest
 
 import ortrocm
 from tests.differential.models import shifting
-from tests.faults.support import assert_shifted, numbers, options_with
+from tests.runs import assert_shifted, numbers, options_with
 from tests.support import amd_builds, host
 
-pytestmark = [amd_builds, host("two_radeons")]
+pytestmark = [amd_builds, host("two_radeons"), pytest.mark.usefixtures("under_stress")]
 FEED = {"x": numbers(0.001)}
 
 

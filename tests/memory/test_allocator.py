@@ -8,11 +8,11 @@ import pytest
 import ortrocm
 from tests.differential import models
 from tests.differential.models import shifting
-from tests.faults.support import assert_shifted, left_behind, numbers, run, run_bound
+from tests.runs import assert_shifted, left_behind, numbers, run, run_bound
 from tests.simulator.hosts import MIB
 from tests.support import AMD, amd_builds, host, in_threads, sanitized
 
-pytestmark = amd_builds
+pytestmark = [amd_builds, pytest.mark.usefixtures("under_stress")]
 
 
 @host("radeon")

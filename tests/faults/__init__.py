@@ -1,1 +1,0 @@
-"""The right result for each kind of fault that ortrocm has had, as a user would meet it."""
