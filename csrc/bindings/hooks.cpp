@@ -6,16 +6,17 @@ namespace ortrocm {
 
 void bind_hooks(py::module_& module) {
   using namespace hooks;
-  py::enum_<Manner>(module, "Manner")
-      .value("PROVIDER", Manner::kProvider)
-      .value("COMPILER", Manner::kCompiler)
-      .value("FRAGILE", Manner::kFragile);
+  py::enum_<LibraryKind>(module, "LibraryKind")
+      .value("PROVIDER", LibraryKind::kProvider)
+      .value("COMPILER", LibraryKind::kCompiler)
+      .value("FRAGILE", LibraryKind::kFragile);
   module.def(
       "install_hip_hooks",
       [](const Hip& hip, std::vector<std::optional<Gauge>> gauges,
-         const std::vector<std::pair<std::string, Manner>>& libraries, std::string thread_starter) {
+         const std::vector<std::pair<std::string, LibraryKind>>& libraries,
+         std::string thread_starter) {
         Setup setup{std::move(gauges), {}, std::move(thread_starter)};
-        for (const auto& [prefix, manner] : libraries) setup.libraries.push_back({prefix, manner});
+        for (const auto& [prefix, kind] : libraries) setup.libraries.push_back({prefix, kind});
         return install(hip, std::move(setup));
       },
       WithoutGil());

@@ -38,12 +38,12 @@ void publish(memory::Account& account, SharedFile claim, uint64_t sum_at, Shared
     claim->add(sum_at, now - before);
     if (listing) listing->write_number(own_at, now);
   };
-  account.publish(0, account.reserved);
+  account.publish(0, account.held);
 }
 
 void withdraw(memory::Account& account) {
   memory::Lock lock;
-  if (account.publish) account.publish(account.reserved, 0);
+  if (account.publish) account.publish(account.held, 0);
   account.publish = nullptr;
 }
 

@@ -107,10 +107,10 @@ void bind_account(py::module_& module) {
       }))
       .def("leave_room",
            [](Account& account, uint64_t largest_headroom, double share, const Bookings& bookings) {
-             account.courtesy = {largest_headroom, share, [=] { return bookings.outstanding(); }};
+             account.headroom = {largest_headroom, share, [=] { return bookings.outstanding(); }};
            })
-      .def_property_readonly("held", locked<Account>([](auto& a) { return a.reserved; }))
-      .def_property_readonly("in_use", locked<Account>([](auto& a) { return a.reserved - a.idle; }))
+      .def_property_readonly("held", locked<Account>([](auto& a) { return a.held; }))
+      .def_property_readonly("in_use", locked<Account>([](auto& a) { return a.held - a.idle; }))
       .def_property_readonly("peak", locked<Account>([](auto& a) { return a.peak; }));
 
   py::class_<Refusal> refusal(module, "Refusal");
@@ -136,17 +136,17 @@ void bind_model(py::module_& module) {
                              locked<Model>([](auto& model) { return model.most_streams > 0; }))
       .def_property_readonly("weights", locked<Model>([](auto& model) { return model.weights; }))
       .def("load",
-           [](Shared model, py::handle function, uint64_t expected_weights, bool alone) {
+           [](Shared model, py::handle function, uint64_t expected_weights, bool exclusive) {
              Call call(std::move(model), Call::kLoad);
              call.expected_weights = expected_weights;
-             call.alone = alone;
+             call.exclusive = exclusive;
              return perform(call, function, py::tuple(), true);
            })
       .def("run",
            [](Shared model, py::handle function, const py::tuple& arguments, int64_t variant,
-              const py::list& shapes, bool alone, bool synchronises) {
+              const py::list& shapes, bool exclusive, bool synchronises) {
              Call call(std::move(model), Call::kRun);
-             call.alone = alone;
+             call.exclusive = exclusive;
              call.record.shape.variant = variant;
              call.record.shape.dimensions.reserve(4 * shapes.size());
              for (py::handle shape : shapes)
@@ -154,12 +154,13 @@ void bind_model(py::module_& module) {
                  call.record.shape.dimensions.push_back(dimension.cast<int64_t>());
              return perform(call, function, arguments, synchronises);
            })
-      .def("copy", [](Shared model, py::handle function, const py::tuple& arguments, bool alone) {
-        Call call(std::move(model), Call::kCopy);
-        call.alone = alone;
-        perform(call, function, arguments, false);
-        return std::pair(reinterpret_cast<uintptr_t>(call.upload.first), call.upload.second);
-      });
+      .def("copy",
+           [](Shared model, py::handle function, const py::tuple& arguments, bool exclusive) {
+             Call call(std::move(model), Call::kCopy);
+             call.exclusive = exclusive;
+             perform(call, function, arguments, false);
+             return std::pair(reinterpret_cast<uintptr_t>(call.upload.first), call.upload.second);
+           });
 }
 
 }  // namespace

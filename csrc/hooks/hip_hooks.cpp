@@ -45,7 +45,7 @@ int substitute_host_memory(Lock& lock, Call& call, void** pointer, size_t size) 
   return status;
 }
 
-int allocate(Manner manner, void** pointer, size_t size) {
+int allocate(LibraryKind kind, void** pointer, size_t size) {
   Call* call = current_call;
   if (!call || !pointer || size == 0) return real().malloc(pointer, size);
   Scoped scope(inside_library, true);
@@ -57,7 +57,7 @@ int allocate(Manner manner, void** pointer, size_t size) {
     if (status == kOutOfMemory) real().get_last_error();
     return status;
   });
-  if (status != kOutOfMemory || manner != Manner::kFragile) return status;
+  if (status != kOutOfMemory || kind != LibraryKind::kFragile) return status;
   return substitute_host_memory(lock, *call, pointer, size);
 }
 
@@ -90,7 +90,7 @@ std::optional<Memory> kernel_figure() {
   }
 }
 
-int report_memory(Manner manner, size_t* free, size_t* total) {
+int report_memory(LibraryKind kind, size_t* free, size_t* total) {
   Memory memory{};
   int status = real().mem_get_info(&memory.free, &memory.total);
   if (status != kSuccess || !memory.possible()) {
@@ -102,7 +102,7 @@ int report_memory(Manner manner, size_t* free, size_t* total) {
     }
   }
   if (Call* call = current_call)
-    memory.free = manner == Manner::kCompiler
+    memory.free = kind == LibraryKind::kCompiler
                       ? memory.total
                       : std::min(memory.total, call->model->gpu.room(call->account()));
   if (free) *free = memory.free;
@@ -143,14 +143,14 @@ int hooked_memcpy_async(void* to, const void* from, size_t size, int kind, void*
   return must_wait && status == kSuccess ? real().synchronize_stream(stream) : status;
 }
 
-template <Manner manner>
+template <LibraryKind kind>
 int hooked_malloc(void** pointer, size_t size) {
-  return allocate(manner, pointer, size);
+  return allocate(kind, pointer, size);
 }
 
-template <Manner manner>
+template <LibraryKind kind>
 int hooked_mem_get_info(size_t* free, size_t* total) {
-  return report_memory(manner, free, total);
+  return report_memory(kind, free, total);
 }
 
 // Whatever is loaded later binds to these two, PyTorch too. They go by who is calling.
@@ -161,12 +161,12 @@ const Library* caller(const void* return_address) {
 
 int exported_malloc(void** pointer, size_t size) {
   const Library* library = caller(__builtin_return_address(0));
-  return library ? allocate(library->manner, pointer, size) : real().malloc(pointer, size);
+  return library ? allocate(library->kind, pointer, size) : real().malloc(pointer, size);
 }
 
 int exported_mem_get_info(size_t* free, size_t* total) {
   const Library* library = caller(__builtin_return_address(0));
-  return library ? report_memory(library->manner, free, total) : real().mem_get_info(free, total);
+  return library ? report_memory(library->kind, free, total) : real().mem_get_info(free, total);
 }
 
 template <class Function>
@@ -175,15 +175,15 @@ void* address(Function* function) {
 }
 
 // Returns whether the library's hipMalloc calls, if it makes any, now come here.
-template <Manner manner>
+template <LibraryKind kind>
 bool hook(const LoadedLibrary& library) {
   for (void* from : {address(real().malloc), address(exported_malloc)})
-    library.redirect("hipMalloc", from, address(hooked_malloc<manner>));
+    library.redirect("hipMalloc", from, address(hooked_malloc<kind>));
   for (void* from : {address(real().mem_get_info), address(exported_mem_get_info)})
-    library.redirect("hipMemGetInfo", from, address(hooked_mem_get_info<manner>));
+    library.redirect("hipMemGetInfo", from, address(hooked_mem_get_info<kind>));
   library.redirect("hipFree", address(real().free), address(hooked_free));
   library.redirect("hipHostMalloc", address(real().host_malloc), address(hooked_host_malloc));
-  if (manner == Manner::kProvider) {
+  if (kind == LibraryKind::kProvider) {
     library.redirect("hipMemcpy", address(real().memcpy), address(hooked_memcpy));
     library.redirect("hipMemcpyAsync", address(real().memcpy_async), address(hooked_memcpy_async));
     library.redirect("hipMemcpyWithStream", address(real().memcpy_with_stream),
@@ -192,7 +192,7 @@ bool hook(const LoadedLibrary& library) {
                      address(hooked_error_string));
   }
   void* target = library.target_of("hipMalloc");
-  return !target || target == address(hooked_malloc<manner>);
+  return !target || target == address(hooked_malloc<kind>);
 }
 
 }  // namespace
@@ -211,9 +211,9 @@ std::vector<std::string> install(const Hip& hip, Setup setup) {
   std::vector<std::string> bypassing;
   for (const auto& loaded : LoadedLibrary::all()) {
     if (const Library* library = installed.library_named(loaded.file_name())) {
-      auto* hook_it = library->manner == Manner::kProvider   ? hook<Manner::kProvider>
-                      : library->manner == Manner::kCompiler ? hook<Manner::kCompiler>
-                                                             : hook<Manner::kFragile>;
+      auto* hook_it = library->kind == LibraryKind::kProvider   ? hook<LibraryKind::kProvider>
+                      : library->kind == LibraryKind::kCompiler ? hook<LibraryKind::kCompiler>
+                                                                : hook<LibraryKind::kFragile>;
       if (!hook_it(loaded)) bypassing.push_back(loaded.path());
     } else if (loaded.file_name().rfind(installed.setup.thread_starter, 0) == 0) {
       loaded.redirect("pthread_create", loaded.target_of("pthread_create"),

@@ -11,7 +11,7 @@
 namespace ortrocm::hooks {
 
 // How a library takes a shortage, which decides how it is told of one.
-enum class Manner {
+enum class LibraryKind {
   // It passes a refusal on as an error, and sizes its workspaces by hipMemGetInfo.
   kProvider,
   // MIGraphX: up to ROCm 6.4 it gives up by itself if hipMemGetInfo says too little, and the
@@ -24,7 +24,7 @@ enum class Manner {
 
 struct Library {
   std::string prefix;  // of its file name
-  Manner manner;
+  LibraryKind kind;
 };
 
 struct Setup {

@@ -2,9 +2,9 @@
 
 namespace ortrocm::memory {
 
-void Account::set_reserved(uint64_t bytes) {
-  if (publish) publish(reserved, bytes);
-  reserved = bytes;
+void Account::set_held(uint64_t bytes) {
+  if (publish) publish(held, bytes);
+  held = bytes;
   peak = std::max(peak, bytes);
 }
 

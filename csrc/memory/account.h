@@ -1,4 +1,4 @@
-// Two words are used throughout. Bytes are *reserved* once the driver has handed them out, and
+// Bytes are *held* once the driver has handed them out, and
 // *allocated* while a tensor lives in them.
 #pragma once
 
@@ -18,13 +18,13 @@ constexpr uint64_t less(uint64_t bytes, uint64_t taken) { return bytes - std::mi
 // A cap. Bytes are booked before the driver is asked, so that threads cannot overshoot together.
 struct Budget {
   uint64_t limit = kUnlimited;
-  uint64_t booked = 0;  // reserved, or about to be
+  uint64_t booked = 0;  // held, or about to be
 
   uint64_t room() const { return less(limit, booked); }
 };
 
 // What a session leaves free on the GPU for others.
-struct Courtesy {
+struct Headroom {
   uint64_t largest_headroom;
   double headroom_share;
   std::function<uint64_t()> others_bookings;  // it reads files, so call it without the lock
@@ -45,14 +45,14 @@ struct Block;
 // One session's memory on one GPU. It outlives the session for as long as any of that memory does.
 struct Account {
   Budget budget;
-  std::optional<Courtesy> courtesy;
+  std::optional<Headroom> headroom;
   bool has_booking = false;  // other processes leave its whole limit alone
   bool resting = false;      // its blocks go back to the driver as soon as they are idle
 
-  uint64_t reserved = 0, peak = 0;
-  uint64_t idle = 0;  // the part of `reserved` that is in idle blocks
+  uint64_t held = 0, peak = 0;
+  uint64_t idle = 0;  // the part of `held` that is in idle blocks
 
-  // Shows other processes each change of `reserved`. It is called under the lock.
+  // Shows other processes each change of `held`. It is called under the lock.
   std::function<void(uint64_t before, uint64_t now)> publish;
 
   // For the pool.
@@ -67,7 +67,7 @@ struct Account {
   // What its own limit leaves, if its idle blocks went back.
   uint64_t room() const { return less(budget.limit, budget.booked - idle); }
 
-  void set_reserved(uint64_t bytes);
+  void set_held(uint64_t bytes);
 };
 
 }  // namespace ortrocm::memory

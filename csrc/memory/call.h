@@ -44,7 +44,7 @@ struct Call {
 
   std::shared_ptr<Model> model;
   Kind kind;
-  bool alone = false;  // a second try: it waits for the GPU's other calls, wastes nothing
+  bool exclusive = false;  // a second try: it waits for the GPU's other calls, wastes nothing
   uint64_t expected_weights = 0;  // for kLoad; only a hint
 
   CallId id = 0;

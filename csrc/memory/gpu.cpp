@@ -27,7 +27,7 @@ bool Gpu::begin(Call& call, bool nested) {
   call.id = ++last_id_;
   if (call.kind != Call::kCopy) call.account().resting = false;
   calls_.push_back(&call);
-  if (call.kind == Call::kRun && model.pooled && !call.alone) {
+  if (call.kind == Call::kRun && model.pooled && !call.exclusive) {
     Layouts& layouts = call.account().layouts;
     call.layout = layouts.covering(call.record.shape);
     call.guide = call.layout ? call.layout : layouts.nearest(call.record.shape);

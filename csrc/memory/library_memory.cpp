@@ -50,7 +50,7 @@ int LibraryMemory::free(Lock& lock, Call* call, void* pointer, const std::functi
 
 void LibraryMemory::track(void* pointer, uintptr_t start, Pages pages) {
   auto [entry, is_new] = pages_.emplace(start, pages);
-  if (is_new) pages.account->set_reserved(pages.account->reserved + pages.size);
+  if (is_new) pages.account->set_held(pages.account->held + pages.size);
   ++entry->second.allocations;
   starts_[pointer] = start;
 }
@@ -60,7 +60,7 @@ std::optional<LibraryMemory::Pages> LibraryMemory::untrack(void* pointer) {
   auto start = starts_.extract(pointer);
   if (!start || --pages_.at(start.mapped()).allocations > 0) return std::nullopt;
   Pages pages = std::move(pages_.extract(start.mapped()).mapped());
-  pages.account->set_reserved(pages.account->reserved - pages.size);
+  pages.account->set_held(pages.account->held - pages.size);
   return pages;
 }
 

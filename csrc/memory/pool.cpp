@@ -172,7 +172,7 @@ Pool::Place Pool::place_guest(Call& call, size_t size, const Layout::Tensor& pla
 }
 
 Pool::Place Pool::place_large(Lock& lock, Call& call, size_t size, const Layout::Tensor* planned) {
-  size_t most = call.alone ? size : size * (1 + kSlack);
+  size_t most = call.exclusive ? size : size * (1 + kSlack);
   Block* block = supply_.reuse(call, size, pages(most));
   if (!block) block = grow(lock, call, size, std::max(pages(size), most / kPage * kPage));
   block->use = Block::kWhole;

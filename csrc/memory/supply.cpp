@@ -7,7 +7,7 @@ namespace ortrocm::memory {
 Grant Supply::book(Lock& lock, Account& account, uint64_t size,
                    const std::function<int()>& allocate) {
   auto refuse = [&](Refusal::Cause cause) {
-    return Grant{hip_api::kOutOfMemory, Refusal{cause, size, account.reserved}};
+    return Grant{hip_api::kOutOfMemory, Refusal{cause, size, account.held}};
   };
   for (;;) {
     if (auto cause = make_room(lock, account, size)) {
@@ -19,7 +19,7 @@ Grant Supply::book(Lock& lock, Account& account, uint64_t size,
     requested_ += size;
     // Other threads' requests may not show in the driver's figure yet.
     uint64_t wanted = requested_;
-    uint64_t missing = account.courtesy ? less(wanted, free_for(lock, account)) : 0;
+    uint64_t missing = account.headroom ? less(wanted, free_for(lock, account)) : 0;
     int status = missing ? hip_api::kOutOfMemory : lock.released(allocate);
     requested_ -= size;
     if (status == hip_api::kSuccess) return {status};
@@ -53,16 +53,16 @@ std::optional<Refusal::Cause> Supply::make_room(Lock& lock, Account& account, ui
 
 // What the GPU has free now, less others' bookings and the headroom.
 uint64_t Supply::free_for(Lock& lock, const Account& account) {
-  const auto& courtesy = account.courtesy;
+  const auto& headroom = account.headroom;
   auto free = lock.released([&] {
     auto bytes = driver_.free_bytes();
-    return bytes && courtesy ? less(*bytes, courtesy->others_bookings()) : bytes;
+    return bytes && headroom ? less(*bytes, headroom->others_bookings()) : bytes;
   });
-  if (!free || !courtesy) return free.value_or(kUnlimited / 2);
+  if (!free || !headroom) return free.value_or(kUnlimited / 2);
   // The share is of what this process found, or the headroom would shrink as the process grew.
   auto found = static_cast<double>(*free + process.booked - requested_);
-  auto headroom = std::min<uint64_t>(courtesy->largest_headroom, found * courtesy->headroom_share);
-  return std::max(less(*free, headroom), less(reservation, process.booked - requested_));
+  auto spare = std::min<uint64_t>(headroom->largest_headroom, found * headroom->headroom_share);
+  return std::max(less(*free, spare), less(reservation, process.booked - requested_));
 }
 
 // False if idle blocks cannot make up the bytes. They are then left in place.
@@ -100,7 +100,7 @@ std::pair<Block*, Grant> Supply::new_block(Lock& lock, const Call& call, size_t 
   Account& account = call.account();
   Grant grant = book(lock, account, size, [&] { return driver_.allocate(&pointer, size); });
   if (grant.status != hip_api::kSuccess) return {nullptr, grant};
-  account.set_reserved(account.reserved + size);
+  account.set_held(account.held + size);
   in_blocks_ += size;
   Block& block = blocks_[static_cast<char*>(pointer)];
   block.base = static_cast<char*>(pointer);
@@ -122,9 +122,9 @@ Block* Supply::reuse(const Call& call, size_t least, size_t most) {
     end_idleness(block);
     if (&owner != &account) {
       owner.budget.booked -= block.size;
-      owner.set_reserved(owner.reserved - block.size);
+      owner.set_held(owner.held - block.size);
       account.budget.booked += block.size;
-      account.set_reserved(account.reserved + block.size);
+      account.set_held(account.held + block.size);
       block.account = call.model->account;
     }
     block.user = call.id;
@@ -192,7 +192,7 @@ void Supply::release(Lock& lock, const std::vector<Block*>& blocks) {
     end_idleness(*block);
     in_blocks_ -= block->size;
     releasing_ += block->size;
-    block->account->set_reserved(block->account->reserved - block->size);
+    block->account->set_held(block->account->held - block->size);
     leaving.push_back(std::move(blocks_.extract(block->base).mapped()));
   }
   lock.released([&] {

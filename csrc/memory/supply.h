@@ -31,7 +31,7 @@ class Supply {
   Spares spares;
 
   // Books `size` bytes, and has `allocate` get them from the driver. The caller then adds them to
-  // what the account has reserved, or refunds them.
+  // what the account has held, or refunds them.
   Grant book(Lock& lock, Account& account, uint64_t size, const std::function<int()>& allocate);
   void refund(Account& account, uint64_t size);
 

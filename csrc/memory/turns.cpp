@@ -61,7 +61,7 @@ bool Turns::model_is_busy(const Call& call) const {
 
 bool Turns::excluded(const Call& call) const {
   return std::any_of(calls_.begin(), calls_.end(), [&](const Call* other) {
-    return (call.alone || other->alone) && is_ahead(*other, call);
+    return (call.exclusive || other->exclusive) && is_ahead(*other, call);
   });
 }
 

@@ -65,7 +65,7 @@ class Leases:
 def call_later(hip: Hip, seconds: float, function: Callable[[], object], /) -> bool: ...
 def stop_background() -> None: ...
 
-class Manner(enum.Enum):
+class LibraryKind(enum.Enum):
     PROVIDER = ...
     COMPILER = ...
     FRAGILE = ...
@@ -73,7 +73,7 @@ class Manner(enum.Enum):
 def install_hip_hooks(
     hip: Hip,
     gauges: Sequence[Gauge | None],
-    libraries: Sequence[tuple[str, Manner]],
+    libraries: Sequence[tuple[str, LibraryKind]],
     thread_starter: str,
     /,
 ) -> list[str]: ...
@@ -134,19 +134,19 @@ class ModelMemory:
     def __init__(
         self, gpu: GpuMemory, account: Account, pooled: bool, one_run_at_a_time: bool, /
     ) -> None: ...
-    def load(self, function: Callable[[], _T], expected_weights: int, alone: bool, /) -> _T: ...
+    def load(self, function: Callable[[], _T], expected_weights: int, exclusive: bool, /) -> _T: ...
     def run(
         self,
         function: Callable[..., _T],
         arguments: tuple[Any, ...],
         variant: int,
         shapes: list[tuple[int, ...]],
-        alone: bool,
+        exclusive: bool,
         synchronises: bool,
         /,
     ) -> _T: ...
     def copy(
-        self, function: Callable[..., object], arguments: tuple[Any, ...], alone: bool, /
+        self, function: Callable[..., object], arguments: tuple[Any, ...], exclusive: bool, /
     ) -> tuple[int, int]: ...
 
 class KeptProgram: ...

@@ -29,7 +29,7 @@ _GRAPH_LABELS, _GRAPH_SETS = (2, 10), (5, 13)
 _CHUNK = 2**20
 
 
-class Unprovable(Exception):
+class Uncacheable(Exception):
     """Not all that a program is made from is known. The text says what is missing."""
 
 
@@ -49,7 +49,7 @@ class Piece:
         for (path, digest), state in zip(self.files.items(), states, strict=True):
             # Times are coarse, and a write through a mapping may not move them at all.
             if _state(path) != state or _digest_of_path(path) != digest:
-                raise Unprovable(f"{path} has changed since the model was loaded")
+                raise Uncacheable(f"{path} has changed since the model was loaded")
 
 
 class Pieces:
@@ -72,9 +72,9 @@ class Pieces:
     def _read(self, content: memoryview, folder: str) -> Piece:
         outline = read_outline(content)
         if not outline.readable:
-            raise Unprovable("what the provider hands to MIGraphX cannot be read as ONNX")
+            raise Uncacheable("what the provider hands to MIGraphX cannot be read as ONNX")
         if random := sorted(name for name in outline.operators if name.startswith(_RANDOM)):
-            raise Unprovable(f"MIGraphX compiles the numbers of {random[0]} into the program")
+            raise Uncacheable(f"MIGraphX compiles the numbers of {random[0]} into the program")
         paths = [os.path.join(folder, name) for name in sorted(outline.external_files)]
         files = {path: self._digest_once(path) for path in paths}
         weights = set(outline.initializers)
@@ -99,7 +99,7 @@ class Variant:
     @classmethod
     def of(cls, piece: Piece, request: _native.MigraphxRequest) -> "Variant":
         if not request.complete:
-            raise Unprovable("the provider made its options before ortrocm could see them")
+            raise Uncacheable("the provider made its options before ortrocm could see them")
         # The built-in provider has one set of options for all pieces, so it has others' shapes too.
         given = {name.decode(errors="surrogateescape"): s for name, s in request.shapes.items()}
         shapes = tuple((name, tuple(given.get(name, own))) for name, own in piece.inputs.items())
@@ -113,9 +113,9 @@ class Variant:
     def key(self, request: _native.MigraphxRequest, callers: tuple[str, ...]) -> str:
         """For the request to compile it. `callers`: the paths of the provider's libraries."""
         if not request.complete:
-            raise Unprovable("the provider made its target before ortrocm could see it")
+            raise Uncacheable("the provider made its target before ortrocm could see it")
         if any(step in _CALIBRATED for step in request.steps):
-            raise Unprovable("int8 and fp8 programs are calibrated on live inputs")
+            raise Uncacheable("int8 and fp8 programs are calibrated on live inputs")
         gpu = self.target, hip.start()[self.device].name  # cards of one target differ in size
         made_by = _build(callers), variables()
         return _digest(self.piece, self.shapes, self.settings, request.steps, gpu, made_by)
@@ -130,7 +130,7 @@ def note_variables() -> set[str]:
 def variables() -> list[str]:
     """MIGraphX reads most of them once, so after a change nobody knows which value it goes by."""
     if changed := _variables_now() ^ note_variables():
-        raise Unprovable(f"{min(changed).partition('=')[0]} has changed since the first compile")
+        raise Uncacheable(f"{min(changed).partition('=')[0]} has changed since the first compile")
     return sorted(note_variables())
 
 
@@ -162,7 +162,7 @@ def _build(callers: tuple[str, ...]) -> list[str]:
         elif name.startswith(_ROCM_LIBRARIES):
             others.add(f"{os.path.basename(os.path.realpath(path))} {_status(path).st_size}")
     if not own:
-        raise Unprovable("the provider is linked to no library of MIGraphX")
+        raise Uncacheable("the provider is linked to no library of MIGraphX")
     return sorted([*own.values(), *others])
 
 
@@ -185,7 +185,7 @@ def _digest_of_path(path: str) -> str:
         with open(path, "rb") as file:
             return digest_of_file(file)
     except OSError as error:
-        raise Unprovable(f"{path} cannot be read: {error.strerror}") from error
+        raise Uncacheable(f"{path} cannot be read: {error.strerror}") from error
 
 
 def _state(path: str) -> FileState:
@@ -197,7 +197,7 @@ def _status(path: str) -> os.stat_result:
     try:
         status = os.stat(path)
     except OSError as error:
-        raise Unprovable(f"{path} cannot be read: {error.strerror}") from error
+        raise Uncacheable(f"{path} cannot be read: {error.strerror}") from error
     if not stat.S_ISREG(status.st_mode):
-        raise Unprovable(f"{path} is not a plain file")
+        raise Uncacheable(f"{path} is not a plain file")
     return status

@@ -16,7 +16,7 @@ from typing import Protocol
 from ortrocm import _native, settings
 from ortrocm._native import MigraphxRequest
 from ortrocm.compiling import cache_key
-from ortrocm.compiling.cache_key import FileState, Piece, Pieces, Unprovable, Variant
+from ortrocm.compiling.cache_key import FileState, Piece, Pieces, Uncacheable, Variant
 from ortrocm.compiling.compiler import Compiler, Job
 from ortrocm.hardware import hip, libraries
 
@@ -101,7 +101,7 @@ class Programs:
     def parse(self, request: MigraphxRequest) -> None:
         try:
             if unknown := [name for path in self._paths for name in _unknown_calls[path]]:
-                raise Unprovable(f"the provider calls {unknown[0]}, which ortrocm cannot follow")
+                raise Uncacheable(f"the provider calls {unknown[0]}, which ortrocm cannot follow")
             cache_key.note_variables()
             piece = self._pieces.find(request)
             variant, ticket = Variant.of(piece, request), next(self._tickets)
@@ -110,7 +110,7 @@ class Programs:
             else:
                 self._parsed[ticket] = _Parsed(piece, variant, piece.file_states())
             request.follow(ticket)
-        except Unprovable as reason:
+        except Uncacheable as reason:
             self._compiler.leave_out(str(reason))
 
     def compile(self, request: MigraphxRequest) -> None:
@@ -120,7 +120,7 @@ class Programs:
         variant = parsed.variant
         try:
             key = variant.key(request, self._paths)
-        except Unprovable as reason:
+        except Uncacheable as reason:
             self._compiler.leave_out(str(reason))
             self._compiler.compile(request, variant)
             return

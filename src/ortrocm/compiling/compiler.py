@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ortrocm._native import MigraphxRequest
 from ortrocm.compiling.cache_folder import CacheFolder, Damaged, Label, open_folder
-from ortrocm.compiling.cache_key import Shapes, Unprovable, Variant
+from ortrocm.compiling.cache_key import Shapes, Uncacheable, Variant
 from ortrocm.settings import CacheSettings
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Job:
 
     key: str
     variant: Variant
-    confirm: Callable[[], None]  # raises Unprovable if the key has not stayed true
+    confirm: Callable[[], None]  # raises Uncacheable if the key has not stayed true
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Compiler:
                 return False
             try:
                 job.confirm()
-            except Unprovable as reason:
+            except Uncacheable as reason:
                 self.leave_out(str(reason))
                 return False
             if folder:

@@ -153,7 +153,7 @@ class GpuOwner(Owner):
                     self.trim()
                     self.account.rest()
 
-    def remember(self, method: str, *arguments: Any) -> None:
+    def record_for_replay(self, method: str, *arguments: Any) -> None:
         if method == "end_profiling":
             self._recipe.profiling_ended = True
         else:
@@ -205,12 +205,12 @@ class GpuOwner(Owner):
 
     def _load(self) -> LoadedModel:
         unloading.make_room_to_load(self, self._recipe.source.size)
-        alone, relief = False, unloading.Relief(self)
+        exclusive, relief = False, unloading.Relief(self)
         while True:
             log.debug("Loading %s%s", self._label, " again" if self._recipe.loads else "")
             try:
                 with provider_variables.as_they_were(self._variables):
-                    model = self._recipe.load(alone=alone)
+                    model = self._recipe.load(exclusive=exclusive)
                 self.record.loaded = True
                 return model
             except Exception as error:
@@ -220,10 +220,10 @@ class GpuOwner(Owner):
             self.record.shortages += 1
             if shortage.is_hopeless(self.account):
                 break
-            if not relief.helps(shortage, patient=alone):
-                if alone:
+            if not relief.helps(shortage, patient=exclusive):
+                if exclusive:
                     break
-                alone = self._recipe.has_run_short = True
+                exclusive = self._recipe.has_run_short = True
             self._make_room(LONG_WAIT)
         self.account.trim()
         raise out_of_memory.explain(shortage, self.account) from shortage.error

@@ -13,7 +13,7 @@ from ortrocm.memory.plan import Plan
 from ortrocm.providers.options import CPU
 
 T = TypeVar("T")
-# Takes the model, whether the call must have the GPU alone, and the call's own arguments.
+# Takes the model, whether the call must have the GPU exclusive, and the call's own arguments.
 Attempt = Callable[..., T]
 
 LONG_WAIT = 30  # seconds, for calls that are about to end
@@ -79,8 +79,8 @@ class Owner:
     def trim(self) -> None:
         """The caller holds a lease on `calls`."""
 
-    def remember(self, method: str, *arguments: Any) -> None:
-        """Of a call that has changed the native session."""
+    def record_for_replay(self, method: str, *arguments: Any) -> None:
+        """Records a call that changes the native session, so that a reload can repeat it."""
 
     def _release(self) -> None:
         if self._model:

@@ -40,12 +40,12 @@ class Recipe:
             given = self.providers[provider.name]
             self.cache = compile_cache.for_session((provider.library,), given, self.source)
 
-    def load(self, *, alone: bool) -> LoadedModel:
+    def load(self, *, exclusive: bool) -> LoadedModel:
         serial = any(provider.compiles_for_each_shape for provider in self.managed)
         memory = self.account.new_model(pooled=self.pooled, one_run_at_a_time=serial)
         programs = self.cache and self.cache.serve(memory, guarded=self.account.guarded)
         model, files = self.source.again() if self.loads else (self.source.first(), None)
-        stock = memory.load(lambda: self._make_stock(model), self.source.size, alone)
+        stock = memory.load(lambda: self._make_stock(model), self.source.size, exclusive)
         if self.loads:
             self.source.check(copied=bool(files))
         else:

@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 
 def run_feed(
     model: LoadedModel,
-    alone: bool,
+    exclusive: bool,
     method: Callable[..., Any],
     output_names: Any,
     feed: Mapping[str, Any],
@@ -24,13 +24,13 @@ def run_feed(
     for value in feed.values():  # before Python 3.12 a comprehension costs a call
         shapes.append(value.shape if type(value) is ndarray else shape_of(value))
     if run_options is None and (memory := model.memory) and not model.weights_in_place:
-        return memory.run(method, (model, output_names, feed, None), 0, shapes, alone, True)
-    return run(model, alone, method, (model, output_names, feed), run_options, 0, shapes)
+        return memory.run(method, (model, output_names, feed, None), 0, shapes, exclusive, True)
+    return run(model, exclusive, method, (model, output_names, feed), run_options, 0, shapes)
 
 
 def run(
     model: LoadedModel,
-    alone: bool,
+    exclusive: bool,
     function: Callable[..., Any],
     arguments: tuple[Any, ...],
     run_options: Any,
@@ -43,10 +43,10 @@ def run(
     if model.weights_in_place:
         model.check_weights(shapes)
     if run_options is None or not (entries := config_entries(run_options)):
-        return memory.run(function, (*arguments, run_options), variant, shapes, alone, True)
+        return memory.run(function, (*arguments, run_options), variant, shapes, exclusive, True)
     synchronises = entries.get(NO_SYNCHRONISE, "0") == "0"
     with shrinking_our_gpu(model, run_options, entries) as options:
-        return memory.run(function, (*arguments, options), variant, shapes, alone, synchronises)
+        return memory.run(function, (*arguments, options), variant, shapes, exclusive, synchronises)
 
 
 def shape_of(value: Any) -> Shape:

@@ -4,16 +4,16 @@ import functools
 import os
 
 from ortrocm import _native
-from ortrocm._native import Manner
+from ortrocm._native import LibraryKind
 from ortrocm.hardware import hip
 from ortrocm.hardware.discovery import survey
 from ortrocm.ort import PYTHON_MODULE
 
-Hooked = tuple[tuple[str, Manner], ...]  # file name prefixes
+Hooked = tuple[tuple[str, LibraryKind], ...]  # file name prefixes
 
 # Both providers use these. They may be loaded twice, the second time for PyTorch and its own HIP.
 _MATH_LIBRARIES: Hooked = tuple(
-    (prefix, Manner.FRAGILE)
+    (prefix, LibraryKind.FRAGILE)
     for prefix in ("libMIOpen", "librocblas", "libhipblas", "libhipfft", "librocfft")
 )
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ortrocm import installation
-from ortrocm._native import Manner
+from ortrocm._native import LibraryKind
 from ortrocm.hardware.device import Device
 from ortrocm.providers.options import MIGRAPHX, MIGRAPHX_CACHE_FOLDER, Options, without_quotes
 from ortrocm.providers.provider import Provider
@@ -12,7 +12,7 @@ from ortrocm.providers.provider import Provider
 class Migraphx(Provider):
     name = MIGRAPHX
     library = installation.MIGRAPHX_PROVIDER_FILE
-    hooked = ((library, Manner.PROVIDER), ("libmigraphx", Manner.COMPILER))
+    hooked = ((library, LibraryKind.PROVIDER), ("libmigraphx", LibraryKind.COMPILER))
     compiles_for_each_shape = True
 
     def allocator_obstacle(self, given: Options) -> str | None:

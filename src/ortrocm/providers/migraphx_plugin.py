@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ortrocm import installation
-from ortrocm._native import Manner
+from ortrocm._native import LibraryKind
 from ortrocm.hardware.device import Device
 from ortrocm.providers import plugin_memory, plugin_registration
 from ortrocm.providers.options import MIGRAPHX, PLUGIN, Options
@@ -19,7 +19,7 @@ _NO_STREAMS = "cpu_control_flow"
 
 class MigraphxPlugin(Provider):
     library = installation.PLUGIN_FILE
-    hooked = ((library, Manner.PROVIDER), ("libmigraphx", Manner.COMPILER))
+    hooked = ((library, LibraryKind.PROVIDER), ("libmigraphx", LibraryKind.COMPILER))
     compiles_for_each_shape = True
     waits_for_its_kernels = True
     is_plugin = True

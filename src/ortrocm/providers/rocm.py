@@ -3,7 +3,7 @@
 import os
 
 from ortrocm import installation
-from ortrocm._native import Manner
+from ortrocm._native import LibraryKind
 from ortrocm.hardware.device import Device
 from ortrocm.providers.options import ROCM, Options, is_on
 from ortrocm.providers.provider import Provider
@@ -20,7 +20,7 @@ _OTHER_STREAMS = {
 class Rocm(Provider):
     name = ROCM
     library = installation.ROCM_PROVIDER_FILE
-    hooked = ((library, Manner.PROVIDER),)
+    hooked = ((library, LibraryKind.PROVIDER),)
     only_to_load = (("ortrocm_load_only", ""),)  # it refuses this before it creates any handle
     limits_its_arena = True
 

@@ -40,7 +40,7 @@ def check_nodes(owner: Owner, recipe: Recipe | None, require_gpu: bool) -> None:
     The session keeps that provider, as on stock, so that bindings to the GPU still work.
     """
 
-    def count(model: LoadedModel, alone: bool) -> Counter[str]:
+    def count(model: LoadedModel, exclusive: bool) -> Counter[str]:
         if recipe:
             return node_placement.count_nodes(model, recipe)
         return node_placement.recorded(model.stock._sess, model.stock._sess_options)

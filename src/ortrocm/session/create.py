@@ -210,16 +210,16 @@ def _create_on_amd(
         for caveat in filter(None, (p.caveat(device, session_options) for p in choice.amd)):
             warn(caveat)
 
-        means = enforcement.decide(choice, wanted, trials, session_options, source.outline)
+        enforced_by = enforcement.decide(choice, wanted, trials, session_options, source.outline)
         memory = _read_memory(device)  # after the trials, in which HIP takes memory for itself
         budget = compute_budget(
             wanted.limit, memory, promised=admitted.promised, booked=admitted.booked
         )
         log.debug("On %s, %s", device, budget.steps[-1])
-        enforced, steps = means.report(budget, memory, device.index)
+        enforced, steps = enforced_by.report(budget, memory, device.index)
 
         providers = dict(choice.providers)
-        arena_limit = None if means.guarded or means.pooled else budget.cap
+        arena_limit = None if enforced_by.guarded or enforced_by.pooled else budget.cap
         providers.update(
             (p.name, p.attach(providers[p.name], device, arena_limit)) for p in choice.amd
         )
@@ -230,9 +230,9 @@ def _create_on_amd(
             choice.amd,
             request.disabled_optimizers,
             request.read_config_from_model,
-            SessionAccount(admitted, budget, memory, means.guarded),
-            means.pooled,
-            means.trimmable_arena,
+            SessionAccount(admitted, budget, memory, enforced_by.guarded),
+            enforced_by.pooled,
+            enforced_by.trimmable_arena,
         )
         name = choice.amd[0].name
         plan = Plan(name, device, memory, budget.limit, enforced, (*budget.steps, *steps))

@@ -23,7 +23,7 @@ _GUARD_IS_OFF = "ORTROCM_GUARD=0"
 
 
 @dataclass(frozen=True)
-class Means:
+class Enforcement:
     """Each field is the reason why something is not so, or None."""
 
     no_guard: str | None
@@ -78,7 +78,7 @@ class Means:
 
 def decide(
     choice: Choice, wanted: Settings, trials: Trials, options: Any, outline: Outline
-) -> Means:
+) -> Enforcement:
     if not settings.guard_enabled():
         no_guard: str | None = _GUARD_IS_OFF
     else:
@@ -94,7 +94,7 @@ def decide(
     if no_limit == _GUARD_IS_OFF:
         no_limit = _gap_without_guard(choice, options, pooled=not no_pool)
     can_trim = all(provider.can_trim_arena(choice.amd_options) for provider in choice.amd)
-    return Means(no_guard, no_pool, no_limit, bool(no_pool) and can_trim and not foreign)
+    return Enforcement(no_guard, no_pool, no_limit, bool(no_pool) and can_trim and not foreign)
 
 
 def _foreign_allocators(choice: Choice, options: Any) -> Iterator[str | None]:

@@ -212,7 +212,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
         caller = sys._getframe(1).f_globals.get("__name__", "")
         exposed = not caller.startswith(("ortrocm.", "onnxruntime.capi."))
 
-        def native(model: LoadedModel, alone: bool) -> Any:
+        def native(model: LoadedModel, exclusive: bool) -> Any:
             model.exposed |= exposed
             return model.stock._sess
 
@@ -301,13 +301,13 @@ class InferenceSession(Stock):  # type: ignore[misc]
 
     def __change_native(self, method: str, *arguments: Any) -> Any:
         result = getattr(self._sess, method)(*arguments)
-        self._lifecycle.owner.remember(method, *arguments)
+        self._lifecycle.owner.record_for_replay(method, *arguments)
         return result
 
 
 def _run_once(
     model: LoadedModel,
-    alone: bool,
+    exclusive: bool,
     method: str,
     before: tuple[Any, ...],
     after: tuple[Any, ...],
@@ -319,7 +319,7 @@ def _run_once(
         getattr(model.stock._sess, method)(*before, options, *after)
 
     try:
-        runs.run(model, alone, function, (), run_options, 1, [])
+        runs.run(model, exclusive, function, (), run_options, 1, [])
     except Exception as error:
         forbid_repeating(error)
         raise

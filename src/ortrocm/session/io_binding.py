@@ -79,8 +79,8 @@ class Binding:
             raise AttributeError(method)
         return functools.partial(self.lifecycle.call, self._forward, method)
 
-    def run(self, model: LoadedModel, alone: bool, run_options: Any) -> None:
-        native = self.native_on(model, alone)
+    def run(self, model: LoadedModel, exclusive: bool, run_options: Any) -> None:
+        native = self.native_on(model, exclusive)
         if self._lost:
             raise OrtRocmError(
                 "The model was loaded again, and without the guard these inputs cannot be carried "
@@ -91,21 +91,23 @@ class Binding:
         shapes = [bound.shape for bound in self._inputs.values()]
         function = model.stock._sess.run_with_iobinding
         try:
-            runs.run(model, alone, function, (native,), run_options, variant, shapes)
+            runs.run(model, exclusive, function, (native,), run_options, variant, shapes)
         except Exception as error:
             if self._unseen or self._writes_over_an_input():
                 forbid_repeating(error)
             raise
         self._filled.update(name for name, device in devices.items() if device is not None)
 
-    def native_on(self, model: LoadedModel, alone: bool) -> Any:
+    def native_on(self, model: LoadedModel, exclusive: bool) -> Any:
         """The native binding for this model, on which the caller holds a lease."""
         if self._model is model:
             return self._native
         if previous := self._model:
             self.leave(previous)
         native = SessionIOBinding(model.stock._sess)
-        uploads = {n: _copy_in(model, alone, native, n, bound) for n, bound in self._inputs.items()}
+        uploads = {
+            n: _copy_in(model, exclusive, native, n, bound) for n, bound in self._inputs.items()
+        }
         for name, bound in self._outputs.items():
             getattr(native, bound.method)(name, *bound.arguments)
         with self._lock:
@@ -158,9 +160,11 @@ class Binding:
         written = [bound.addresses() for bound in self._outputs_as_they_are().values()]
         return any(max(r.start, w.start) < min(r.stop, w.stop) for r in read for w in written)
 
-    def _bind_input(self, model: LoadedModel, alone: bool, name: str, bound: BoundValue) -> None:
+    def _bind_input(
+        self, model: LoadedModel, exclusive: bool, name: str, bound: BoundValue
+    ) -> None:
         try:
-            upload = _copy_in(model, alone, self.native_on(model, alone), name, bound)
+            upload = _copy_in(model, exclusive, self.native_on(model, exclusive), name, bound)
         except Exception:
             # ONNX Runtime gives a new name its slot before the copy, and makes the slot after it.
             # The next bind of that name would write out of bounds (IOBinding.cc, 1.17 to 1.23).
@@ -178,21 +182,23 @@ class Binding:
         if model.account and not model.account.guarded and not upload[1] and bound.is_on_the_host:
             self._unseen.add(name)
 
-    def _bind_output(self, model: LoadedModel, alone: bool, name: str, bound: BoundValue) -> None:
-        getattr(self.native_on(model, alone), bound.method)(name, *bound.arguments)
+    def _bind_output(
+        self, model: LoadedModel, exclusive: bool, name: str, bound: BoundValue
+    ) -> None:
+        getattr(self.native_on(model, exclusive), bound.method)(name, *bound.arguments)
         self._outputs[name] = bound
         self._filled.discard(name)
 
-    def _forward(self, model: LoadedModel, alone: bool, method: str) -> Any:
-        return getattr(self.native_on(model, alone), method)()
+    def _forward(self, model: LoadedModel, exclusive: bool, method: str) -> Any:
+        return getattr(self.native_on(model, exclusive), method)()
 
 
 def _copy_in(
-    model: LoadedModel, alone: bool, native: Any, name: str, bound: BoundValue
+    model: LoadedModel, exclusive: bool, native: Any, name: str, bound: BoundValue
 ) -> tuple[int, int]:
     bind, arguments = getattr(native, bound.method), (name, *bound.arguments)
     if model.memory:
-        return model.memory.copy(bind, arguments, alone)
+        return model.memory.copy(bind, arguments, exclusive)
     bind(*arguments)
     return 0, 0
 

@@ -177,7 +177,7 @@ TEST(a_library_is_held_to_the_limit_in_whole_pages) {
   };
   CHECK(allocate(8 * kMiB + 1) == ortrocm::hip_api::kOutOfMemory);
   CHECK(allocate(5 * kMiB) == ortrocm::hip_api::kSuccess);
-  CHECK(model->account->reserved == 6 * kMiB && rig.driver.held == 6 * kMiB);
+  CHECK(model->account->held == 6 * kMiB && rig.driver.held == 6 * kMiB);
   library_memory.free(lock, &run.call, pointer, [&] { return rig.driver.free(pointer), 0; });
 }
 

@@ -87,12 +87,12 @@ struct Scene : Rig {
     gpu.supply.process.limit = sometimes();
     for (auto& session : models) session = model(sometimes());
     models[0]->account->has_booking = random.one_in(2);
-    models[1]->account->courtesy = {4 * kMiB, 0.1, [] { return 2 * kMiB; }};
+    models[1]->account->headroom = {4 * kMiB, 0.1, [] { return 2 * kMiB; }};
   }
 
   void check_books() {
     CHECK(driver.peak <= gpu.supply.process.limit && driver.held == gpu.supply.process.booked);
-    CHECK(driver.held == models[0]->account->reserved + models[1]->account->reserved);
+    CHECK(driver.held == models[0]->account->held + models[1]->account->held);
     for (auto& session : models) CHECK(session->account->peak <= session->account->budget.limit);
   }
 };

@@ -15,7 +15,7 @@ class Rig {
     gpu.sweep();
     CHECK(driver.held == 0 && gpu.supply.process.booked == 0 && gpu.supply.in_blocks() == 0);
     for (auto& account : accounts_)
-      CHECK(account->reserved == 0 && account->idle == 0 && account->budget.booked == 0);
+      CHECK(account->held == 0 && account->idle == 0 && account->budget.booked == 0);
   }
 
   std::shared_ptr<Model> model(uint64_t limit = kUnlimited) {
@@ -45,10 +45,10 @@ class Run {
 
   // `waits` is for a run that has a thread to itself.
   Run(Rig& rig, std::shared_ptr<Model> model, std::vector<int64_t> shape = {1},
-      Call::Kind kind = Call::kRun, bool waits = false, bool alone = false)
+      Call::Kind kind = Call::kRun, bool waits = false, bool exclusive = false)
       : call(std::move(model), kind), rig_(rig) {
     call.record.shape.dimensions = std::move(shape);
-    call.alone = alone;
+    call.exclusive = exclusive;
     open_ = rig.gpu.begin(call, !waits);
   }
   ~Run() {
