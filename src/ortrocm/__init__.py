@@ -6,7 +6,6 @@ The interface is the names in `__all__`, and `metrics.Collector`. All else may c
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ortrocm import old_pickles
 from ortrocm.errors import (
     CpuFallbackWarning,
     NoDeviceError,
@@ -60,7 +59,6 @@ __all__ = [
 for _public in map(globals().get, __all__):
     if isinstance(_public, type):
         _public.__module__ = __name__
-old_pickles.register()
 
 if not TYPE_CHECKING:
 

@@ -5,6 +5,7 @@ import os
 import sys
 
 import ortrocm
+from ortrocm.text import printable
 
 
 def main() -> int:
@@ -22,10 +23,10 @@ def main() -> int:
 
 
 def _doctor_alone() -> int:
-    from ortrocm.doctor import command, shell
+    from ortrocm.doctor import command
 
     if sys.argv[1:2] != ["doctor"]:
-        sys.exit(f"ortrocm: {shell.printable(str(ortrocm._import_failure))}")
+        sys.exit(f"ortrocm: {printable(str(ortrocm._import_failure))}")
     parser = argparse.ArgumentParser(prog="ortrocm doctor")
     command.add_arguments(parser)
     return command.report(parser.parse_args(sys.argv[2:]))

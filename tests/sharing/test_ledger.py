@@ -19,9 +19,8 @@ from ortrocm.sharing.holding import HIP_MEMORY, Holding
 from ortrocm.sharing.ledger import current_claims, current_models, open_ledger
 from ortrocm.sharing.placement import Load
 from ortrocm.sizes import GIB, MIB
-from tests.models import chain, mebibytes
+from tests.models import chain
 from tests.properties import seeded
-from tests.sharing import release_0_1
 from tests.sharing.workers import Worker, claim_files, hold, ledger
 from tests.support import builds, cli, host
 
@@ -48,7 +47,7 @@ def assert_placement_warns_and_reserving_raises(cause):
 def test_the_stored_format():
     expected = claim.Claim("0000:03:00.0", 7, 9, "serve.py", 12 * GIB, 12 * GIB, held=GIB)
     assert claim.decode(STORED) == expected
-    assert release_0_1.decode(claim.encode(expected)) == release_0_1.decode(STORED)
+    assert claim.encode(expected).startswith(STORED.removesuffix(b"}"))
 
 
 @seeded
@@ -212,22 +211,8 @@ def test_a_session_that_ends_in_the_midst_of_a_change_leaves_the_sums_right(tmp_
 
 @builds("rocm")
 @host("radeon")
-def test_release_0_1_and_this_one_count_each_others_claims(driver):
-    driver.skip_arithmetic = 1
-    by_process = {"ORTROCM_PROCESS_LIMIT": "3GiB", "ORTROCM_RESERVE": "1"}
-    worker = Worker(env=by_process, run=100, then=lambda session: session.memory_usage().held)
-    in_worker = worker.outcome()
-    sessions = [reserve(), reserve(), ortrocm.InferenceSession(chain(256))]
-    for session in sessions:
-        session.run(None, {"x": mebibytes(8)["x"].reshape(-1, session.get_inputs()[0].shape[1])})
-    held = [session.memory_usage().held for session in sessions]
-    assert release_0_1.promised(ledger()) == 13 * GIB - in_worker - sum(held[:2])
-    sessions[0].close()
-    assert release_0_1.promised(ledger()) == 8 * GIB - in_worker - held[1]
-
-    worker.kill()
-    sessions.clear()
-    session.close()
+def test_stored_claims_count_against_a_reservation():
+    ortrocm.InferenceSession(chain()).close()  # it makes the ledger's folder
     old_booking = STORED.replace(b"false", b"true")
     old_session = STORED.replace(b"12884901888", b"0")
     for number, content in enumerate((old_booking, old_session)):

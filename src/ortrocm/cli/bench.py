@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ortrocm.cli import bench_pool, bench_timing
-from ortrocm.cli.ending import as_text
 from ortrocm.cli.shapes import parse_shape
 from ortrocm.compiling.compiler import Compiler
 from ortrocm.errors import OrtRocmError, ProviderError
 from ortrocm.memory.plan import Plan
 from ortrocm.session import session_class
 from ortrocm.sizes import MIB, format_size
+from ortrocm.text import printable
 
 _MOST_THREADS = 256
 _LIMIT_MARGIN = 1.15
@@ -50,6 +50,7 @@ def add_shape_argument(parser: argparse.ArgumentParser, meaning: str) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     session_type = session_class(required=True)
     from ortrocm.cli import bench_inputs
+    from ortrocm.model import feeds
     from ortrocm.pool import SessionPool
 
     if arguments.model and not os.path.isfile(arguments.model):
@@ -64,7 +65,7 @@ def execute(arguments: argparse.Namespace) -> int:
         sessions = [w.session for w in runner._workers] if arguments.all_gpus else [runner]
         for session in () if arguments.json else sessions:
             print(session.plan, flush=True)
-        make_feed = bench_inputs.make_feed if arguments.model else bench_inputs.built_in_feed
+        make_feed = feeds.make_feed if arguments.model else bench_inputs.built_in_feed
         feed = make_feed(dict(arguments.shape), sessions[0].get_inputs())
 
         def check(outputs: Any) -> None:
@@ -82,7 +83,9 @@ def execute(arguments: argparse.Namespace) -> int:
             report |= _measure(runner, feed, check, arguments.threads)
         compilers = list(filter(None, (s._lifecycle.owner.compiler for s in sessions)))
         report["compile"] = compile_figures(compilers) if compilers else None
-    print(json.dumps(report, indent=2) if arguments.json else as_text(_render(report)))
+    print(
+        json.dumps(report, indent=2) if arguments.json else printable(_render(report), keep="\n\t")
+    )
     return 0
 
 

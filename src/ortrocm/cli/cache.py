@@ -11,6 +11,7 @@ from ortrocm.compiling.cache_folder import FORMAT, Entry, Label, open_folder
 from ortrocm.compiling.compiler import format_shapes
 from ortrocm.errors import OrtRocmError
 from ortrocm.sizes import format_size
+from ortrocm.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,11 +32,11 @@ def execute(arguments: argparse.Namespace) -> int:
     elif not wanted.folder:
         print("The compile cache is turned off. ORTROCM_CACHE_DIR names its folder.")
     elif clear:
-        print(f"Removed {summary}, from {_as_text(wanted.folder)}")
+        print(f"Removed {summary}, from {printable(wanted.folder)}")
     else:
         _print_table(entries)
         bound = f" of at most {format_size(limit)}" if limit else ""
-        print(f"{summary}{bound}, in {_as_text(wanted.folder)}")
+        print(f"{summary}{bound}, in {printable(wanted.folder)}")
     return 0
 
 
@@ -69,7 +70,7 @@ def _print_table(entries: list[Entry]) -> None:
         if label := entry.label:
             shapes = format_shapes(tuple((name, tuple(s)) for name, s in label.shapes.items()))
             cells = [label.model, shapes, f"{label.target} {label.precision or ''}".strip()]
-        table.add_row(*map(_as_text, cells), format_size(entry.size), f"{_time(entry):%F %R}")
+        table.add_row(*map(printable, cells), format_size(entry.size), f"{_time(entry):%F %R}")
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:  # one line for each entry, as grep wants
         console.width = 10_000
@@ -79,7 +80,3 @@ def _print_table(entries: list[Entry]) -> None:
 
 def _time(entry: Entry) -> datetime.datetime:
     return datetime.datetime.fromtimestamp(entry.last_used).astimezone()
-
-
-def _as_text(name: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)

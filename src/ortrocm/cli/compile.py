@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     session_type = session_class(required=True)
-    from ortrocm.cli.bench_inputs import make_feed
+    from ortrocm.model.feeds import make_feed
 
     if not os.path.isfile(arguments.model):
         raise ValueError(f"There is no model file {arguments.model!r}.")

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 from ortrocm.errors import ProbeError
 from ortrocm.hardware.discovery import Gpu, Survey, survey
 from ortrocm.hardware.memory import quiet_memory_info
-from ortrocm.sharing.claim import Claim, describe, folded, printable
+from ortrocm.sharing.claim import Claim, describe, folded
 from ortrocm.sharing.ledger import current_claims, current_models
 from ortrocm.sharing.listing import Model, label
 from ortrocm.sizes import format_size
+from ortrocm.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from ortrocm import variables
 from ortrocm.errors import OrtRocmError
+from ortrocm.text import printable
 
 
 def status_of(command: Callable[[], int]) -> int:
@@ -36,13 +37,9 @@ def status_of(command: Callable[[], int]) -> int:
 
 
 def remark(message: object) -> None:
+    text = printable(str(message), keep="\n\t")
     with contextlib.suppress(OSError):  # stderr may be on the full disk too
-        print(f"ortrocm: {as_text(str(message))}", file=sys.stderr, flush=True)
-
-
-def as_text(text: str) -> str:
-    """Spells out what a terminal would obey, such as an escape code in a file's name."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+        print(f"ortrocm: {text}", file=sys.stderr, flush=True)
 
 
 def _prepare_streams() -> None:

@@ -14,7 +14,8 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from ortrocm.doctor.shell import Changes, printable
+from ortrocm.doctor.shell import Changes
+from ortrocm.text import printable
 
 _MARK = "ortrocm-doctor: "  # a sitecustomize can print to stdout too
 _PROGRAM = f"""

@@ -8,7 +8,7 @@ import textwrap
 
 from ortrocm.doctor import diagnose
 from ortrocm.doctor.finding import Diagnosis
-from ortrocm.doctor.shell import printable
+from ortrocm.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,9 @@
 import os
 
 from ortrocm import installation
-from ortrocm.doctor import releases, rocm, shell, wheels
+from ortrocm.doctor import releases, rocm, wheels
 from ortrocm.doctor.finding import ERROR, Finding
+from ortrocm.text import printable
 
 
 def check() -> list[Finding]:
@@ -13,12 +14,12 @@ def check() -> list[Finding]:
     if folder and owners and all(owner.site != site for owner in owners):
         if installation.provider_libraries() or (wheels.plugin() and (folder / "capi").is_dir()):
             return []  # a build from source
-        cause = shell.printable(f"{folder} hides {owners[0]}, which is in {owners[0].site}.")
+        cause = printable(f"{folder} hides {owners[0]}, which is in {owners[0].site}.")
         return [Finding("installation", ERROR, cause, "# Rename it, or take it off PYTHONPATH.")]
     cause = _cause(owners, site) or _lack_of_provider([o for o in owners if o.site == site])
     if not cause:
         return []
-    return [Finding("installation", ERROR, shell.printable(cause), wheels.replacement())]
+    return [Finding("installation", ERROR, printable(cause), wheels.replacement())]
 
 
 def _lack_of_provider(owners: list[wheels.Owner]) -> str:

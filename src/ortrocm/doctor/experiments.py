@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from ortrocm.doctor import rocm, shell
 from ortrocm.doctor.finding import lines
 from ortrocm.doctor.shell import SEARCH_PATH, Changes
+from ortrocm.text import printable
 
 SECONDS = 120  # after which no more are begun
 
@@ -76,7 +77,7 @@ def with_other_copies(libraries: Iterable[str], searched: Iterable[str] = ()) ->
         copies = {folder: copy for folder, copy in copies.items() if os.path.exists(copy)}
         holders = [folder for folder, copy in copies.items() if copy == os.path.realpath(library)]
         for other in dict.fromkeys(f for f in copies if f not in holders):
-            cause = shell.printable(f"The loader takes {library}, which hides {other}/{soname}.")
+            cause = printable(f"The loader takes {library}, which hides {other}/{soname}.")
             for changes in _ways_to_prefer(other, soname, holders):
                 if changes not in tried:
                     tried.append(changes)

@@ -7,18 +7,19 @@ from typing import Any
 
 from ortrocm.doctor import child, experiments, shell
 from ortrocm.doctor.finding import ERROR, Finding, lines
+from ortrocm.text import printable
 
 SECONDS = 60
 
 
 def explain(said: str) -> Finding:
-    cause = f"ortrocm's extension cannot be imported: {shell.printable(said)}"
+    cause = f"ortrocm's extension cannot be imported: {printable(said)}"
     copies = experiments.blamed_copies(said)
     if remedy := experiments.first_that_works(experiments.with_other_copies(copies), _imports):
         return Finding("installation", ERROR, lines(cause, remedy.cause), remedy.fix)
     fix = lines(*map(experiments.conda_update, copies)) or (
         "# Install ortrocm again from its source, so that it is compiled on this machine, for "
-        f"{shell.printable(sys.executable)}."
+        f"{printable(sys.executable)}."
     )
     return Finding("installation", ERROR, cause, fix)
 

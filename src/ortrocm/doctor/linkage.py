@@ -18,6 +18,7 @@ from ortrocm import installation
 from ortrocm.doctor import packages, rocm, shell, wheels
 from ortrocm.doctor.finding import ERROR, Finding, lines
 from ortrocm.hardware import libraries
+from ortrocm.text import printable
 
 # ONNX Runtime loads the first itself, and ortrocm loads the second for the plugin.
 _LOADED_FIRST = ("libonnxruntime_providers_shared.so", "libonnxruntime.so.1")
@@ -112,7 +113,7 @@ def _finding(providers: list[Path]) -> Finding:
             in_use = current and not set(found.values()).isdisjoint(current.folders)
             other_release |= bool(in_use and importer in providers and not wheels.built_for())
         asker = "" if importer in providers else f" (for {importer.name})"
-        rows.append(shell.printable(f"  wants {soname}{asker}: {state}"))
+        rows.append(printable(f"  wants {soname}{asker}: {state}"))
 
     absent = [soname for soname in lacks.missing if soname not in lacks.off_path]
     if other_release and any(map(packages.amd_name, absent)):

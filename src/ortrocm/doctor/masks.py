@@ -9,6 +9,7 @@ from ortrocm.doctor.finding import ERROR, WARNING, Finding, lines
 from ortrocm.hardware.discovery import PASSED_OVER, open_error, under_masks
 from ortrocm.hardware.topology import Node, Topology
 from ortrocm.hardware.visibility import Masks, hip_variable
+from ortrocm.text import printable
 
 _NVIDIA_NAME = re.compile(r"GPU-[0-9a-f]{8}-|MIG-", re.IGNORECASE)
 
@@ -48,7 +49,7 @@ def check(topology: Topology) -> list[Finding]:
 def _useless(name: str, mask: str | None, valid: list[str]) -> list[str]:
     wrong = [entry for entry in _entries(mask) if entry not in valid]
     if wrong:
-        entries = shell.printable(", ".join(wrong))
+        entries = printable(", ".join(wrong))
         return [f"In {name}, {entries} selects no GPU, and the list ends there."]
     return [f"In {name}, a space, quote, repeat or empty entry ends the list."] if mask else []
 

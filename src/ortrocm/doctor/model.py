@@ -7,6 +7,7 @@ import re
 from ortrocm.doctor import child, shell, symptoms, trial, wheels
 from ortrocm.doctor.finding import ERROR, WARNING, Finding, lines
 from ortrocm.providers.options import CPU
+from ortrocm.text import printable
 
 SECONDS = 900  # MIGraphX compiles for minutes
 # For open axes after the first. Convolutions need room, and many networks halve theirs five times.
@@ -30,7 +31,7 @@ def check(model: str) -> tuple[dict[str, int] | None, list[Finding]]:
     if result.failed and "graph" not in result.facts:
         return None, [_failure("Loading", model, result)]
     if not nodes:
-        cause = f"ONNX Runtime logged no nodes for {shell.printable(model)}, so their providers"
+        cause = f"ONNX Runtime logged no nodes for {printable(model)}, so their providers"
         return None, [Finding("model", ERROR, f"{cause} are unknown.", _bench(model, result))]
     findings = _placement(model, result, nodes, on_cpu)
     if result.failed and nodes.keys() != {CPU}:
@@ -62,7 +63,7 @@ def _run_failure(model: str, result: child.Result) -> list[Finding]:
 
 def _named(model: str, result: child.Result) -> str:
     shapes = ", ".join(f"{name}={shape}" for name, shape in result.facts.get("shapes", {}).items())
-    return shell.printable(f"{model} with {shapes}" if shapes else model)
+    return printable(f"{model} with {shapes}" if shapes else model)
 
 
 def _failure(verb: str, model: str, result: child.Result) -> Finding:

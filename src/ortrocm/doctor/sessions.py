@@ -19,8 +19,6 @@ from ortrocm.session import session_class
 
 Facts = Iterator[dict[str, Any]]
 
-_DTYPES = {"float": "float32", "double": "float64", "string": "str"}
-
 
 def run_small_models() -> Facts:
     """Relu runs one of the wheel's own kernels, and MatMul one of ROCm's."""
@@ -104,23 +102,9 @@ def _bypass_cache() -> None:
 
 
 def _feed(session: Any, length: int) -> dict[str, Any]:
-    """Ones are valid as indices and masks. An open axis has `length`, unless it is the batch."""
-    import numpy
+    from ortrocm.model.feeds import make_feed
 
-    inputs = session.get_inputs()
-    batch = {each.shape[0] for each in inputs if each.shape and isinstance(each.shape[0], str)}
-
-    def size(axis: int, declared: int | str | None) -> int:
-        if isinstance(declared, int):
-            return declared
-        return 1 if axis == 0 or declared in batch else length
-
-    feed = {}
-    for each in inputs:
-        element = each.type.removeprefix("tensor(").removesuffix(")")
-        shape = [size(*axis) for axis in enumerate(each.shape)]
-        feed[each.name] = numpy.ones(shape, _DTYPES.get(element, element))
-    return feed
+    return make_feed({}, session.get_inputs(), length)
 
 
 def _migraphx_operators() -> list[str]:

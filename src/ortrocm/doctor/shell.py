@@ -14,11 +14,6 @@ SEARCH_PATH = "LD_LIBRARY_PATH"
 Changes = Mapping[str, str | None]  # to the environment; None unsets a variable
 
 
-def printable(text: str) -> str:
-    """On one line, with no character that a terminal would obey."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def quote(text: str) -> str:
     """One word, which survives being shown on this terminal and pasted back."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"

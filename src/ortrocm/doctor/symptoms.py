@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ortrocm.doctor import experiments, releases, shell, wheels
 from ortrocm.doctor.finding import lines
+from ortrocm.text import printable
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def _libstdcxx(match: re.Match[str]) -> str:
 def _newer_glibc(match: re.Match[str]) -> str:
     if "/onnxruntime/" in match[2]:
         return wheels.replacement()
-    return f"# Install the build of {shell.printable(match[2])} for this distribution's release."
+    return f"# Install the build of {printable(match[2])} for this distribution's release."
 
 
 def _other_migraphx(_: re.Match[str]) -> str:

@@ -13,6 +13,7 @@ from ortrocm.hardware.device import Device
 from ortrocm.hardware.discovery import survey
 from ortrocm.hardware.topology import read_topology
 from ortrocm.sharing.placement import preferred
+from ortrocm.text import printable
 
 SESSION_SECONDS = 120
 TRIALS = "ortrocm.doctor.sessions"
@@ -60,7 +61,7 @@ def explain(result: child.Result) -> Finding:
     if known:
         symptom, fix = known
         return Finding(symptom.check, ERROR, lines(seen, symptom.cause), fix)
-    taken = lines(*(shell.printable(f"The loader takes {path}.") for path in blamed))
+    taken = lines(*(printable(f"The loader takes {path}.") for path in blamed))
     if mismatch := wheels.mismatch():
         return Finding(check, ERROR, lines(seen, taken, mismatch), wheels.replacement())
     if blamed:
@@ -70,7 +71,7 @@ def explain(result: child.Result) -> Finding:
 
 def unknown(result: child.Result) -> str:
     copies = [path for path in result.libraries if packages.amd_name(os.path.basename(path))]
-    rows = [f"  {shell.printable(path)}" for path in copies]
+    rows = [f"  {printable(path)}" for path in copies]
     return lines("The doctor does not know why." + " It had loaded:" * bool(rows), *rows)
 
 
@@ -131,7 +132,7 @@ def _without_ortrocms_parts() -> Iterator[Remedy]:
 def _renew(copies: list[str]) -> str:
     wanted = wheels.built_for()
     release = f"ROCm {wanted[0]}.{wanted[1]}" if wanted else "the release that the provider needs"
-    names = ", ".join(shell.printable(os.path.basename(path)) for path in copies)
+    names = ", ".join(printable(os.path.basename(path)) for path in copies)
     return f"# No other copy here works. Install {names} again, from {release}."
 
 

@@ -12,9 +12,10 @@ from ortrocm.hardware.memory import MemoryInfo, memory_info
 from ortrocm.memory import process_limit
 from ortrocm.memory.account import SessionAccount
 from ortrocm.sharing import listing
-from ortrocm.sharing.claim import folded, printable, this_process
+from ortrocm.sharing.claim import folded, this_process
 from ortrocm.sharing.ledger import current_claims, current_models
 from ortrocm.sizes import MIB, format_size
+from ortrocm.text import printable
 
 raised = Tally()
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ortrocm.sizes import format_size
+from ortrocm.text import printable
 
 SUFFIX = ".claim"
 LARGEST_FILE = 4096
@@ -36,7 +37,7 @@ class Claim:
     expected: int  # what it is likely to take; only placement looks at this
     for_process: bool = False  # the booking is for all of its process's sessions on this GPU
     held: int = 0
-    for_hip: int = 0  # the part of `booked` that HIP is yet to take; release 0.1 has no such field
+    for_hip: int = 0  # the part of `booked` that HIP is yet to take; a file may leave it out
 
     @property
     def process(self) -> tuple[int, int]:
@@ -49,11 +50,6 @@ class Claim:
 def describe(pid: int, program: str, reserved: int, held: int) -> str:
     booking = f"{format_size(reserved)} reserved" if reserved else "no reservation"
     return f"pid {pid} ({printable(program)}): {booking}, {format_size(held)} held"
-
-
-def printable(text: str) -> str:
-    """With control characters spelt out, which a terminal would otherwise obey."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def this_process() -> tuple[int, int]:

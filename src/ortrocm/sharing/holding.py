@@ -1,7 +1,7 @@
 """What this process has in the ledger. However many sessions it has, a GPU costs it four files.
 
 Three are claims: the sum of its sessions that have reserved, the sum of the others, and the booking
-for the whole process. Release 0.1 reads each as one session's. The fourth lists the models.
+for the whole process. The fourth lists the models.
 """
 
 import atexit

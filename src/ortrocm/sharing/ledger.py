@@ -14,6 +14,7 @@ from ortrocm import _native, settings
 from ortrocm.sharing import claim, listing
 from ortrocm.sharing.claim import Claim
 from ortrocm.sharing.listing import Model
+from ortrocm.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +99,7 @@ class Ledger:
                 reason = (
                     f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
                 )
-                path = claim.printable(f"{self.path}/{name}")
+                path = printable(f"{self.path}/{name}")
                 problems.append(f"{path} {reason}. It counts until the process that holds it ends.")
         return claims, problems
 

@@ -1,6 +1,6 @@
 """The file in which a process lists its models on one GPU. docs/multi-gpu.md gives the format.
 
-It is for reports alone. Release 0.1 passes it over, and no booking depends on it.
+It is for reports alone, and no booking depends on it.
 """
 
 import struct
@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ortrocm.sharing.claim import Claim, printable
+from ortrocm.sharing.claim import Claim
 from ortrocm.sizes import format_size
+from ortrocm.text import printable
 
 SUFFIX = ".models"
 LARGEST_FILE = 2**25
