@@ -1,5 +1,6 @@
 """What the simulator says when it cannot do as it is asked."""
 
+import re
 import shlex
 import sys
 
@@ -24,9 +25,22 @@ def test_forbidden_user_namespaces_are_named_with_the_fix():
 
 @pytest.mark.parametrize(
     ("flags", "said"),
-    [(["--kfd=1.8"], "`kfd` needs `real_hip`"), (["--real-hip", "--kfd=8"], "such as 1.8")],
+    [
+        (["--kfd=1.8"], "`kfd` needs `real_hip`"),
+        (["--real-hip", "--kfd=8"], "such as 1.8"),
+        (["--rocm7", "--kfd=1.8"], "brings its own HIP"),
+        (["--targets=cpu"], "needs --rocm7"),
+    ],
 )
-def test_a_kfd_version_that_cannot_be_had(flags, said):
+def test_flags_that_do_not_go_together(flags, said):
     result = run(*SIMULATOR, *flags, "radeon", "true")
     assert result.returncode == 2
     assert said in result.stderr
+
+
+def test_rocm7_says_why_it_cannot_be_had(tmp_path):
+    (tmp_path / "apt.conf").write_text(f'Dir::Etc "{tmp_path}";')  # an apt with no sources
+    variables = ("env", f"ROCM_PARTS={tmp_path}", f"APT_CONFIG={tmp_path / 'apt.conf'}")
+    result = run(*variables, *SIMULATOR, "--rocm7", "--targets=gpu", "radeon", "true")
+    assert result.returncode == 77, result.stderr
+    assert re.search("cannot be had here.*(no source for Debian|a Debian container)", result.stderr)

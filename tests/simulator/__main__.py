@@ -1,4 +1,4 @@
-"""python -m tests.simulator [--real-hip [--kfd VERSION]] HOST COMMAND..."""
+"""python -m tests.simulator [--real-hip | --rocm7] HOST COMMAND..."""
 
 import argparse
 import subprocess
@@ -7,6 +7,8 @@ import sys
 from .hosts import HOSTS
 from .launch import NEWEST_KFD, simulated
 from .requirements import unavailable
+from .rocm7.packages import UnavailableError
+from .rocm7.stack import TARGETS
 
 parser = argparse.ArgumentParser(description="Run a command on a simulated host.")
 parser.add_argument(
@@ -17,14 +19,34 @@ parser.add_argument(
     metavar="VERSION",
     help=f"that driver's interface: {NEWEST_KFD} by default; before 1.9, hipMemGetInfo fails",
 )
+parser.add_argument(
+    "--rocm7",
+    action="store_true",
+    help="use AMD's MIGraphX and ROCm 7, on that driver",
+)
+parser.add_argument(
+    "--targets",
+    choices=TARGETS,
+    help="what that MIGraphX compiles for: both by default; cpu is quick, but takes no GPU memory; "
+    "gpu leaves outputs uncomputed",
+)
 parser.add_argument("host", choices=HOSTS)
 parser.add_argument("command", nargs=argparse.REMAINDER)
-arguments = parser.parse_args()
+arguments = vars(parser.parse_args())
+targets = arguments.pop("targets")
+if targets and not arguments["rocm7"]:
+    parser.error("--targets needs --rocm7")
+arguments["rocm7"] = (targets or "both") if arguments["rocm7"] else None
+if targets == "gpu":
+    print("With --targets gpu, nothing computes MIGraphX's outputs.", file=sys.stderr)
 if reason := unavailable():
     print(f"Skipped: {reason}", file=sys.stderr)
     sys.exit(77)
 try:
-    with simulated(**vars(arguments)) as process:
+    with simulated(**arguments) as process:
         sys.exit(subprocess.run(**process, check=False).returncode)
+except UnavailableError as error:
+    print(f"Skipped: {error}", file=sys.stderr)
+    sys.exit(77)
 except ValueError as error:
     parser.error(str(error))

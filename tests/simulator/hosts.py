@@ -90,6 +90,7 @@ INSTINCTS = tuple(instinct(n) for n in range(8))
 HOSTS = {
     "no_gpu": Host(()),
     "radeon": Host((RADEON,)),
+    "gfx1100": Host((replace(RADEON, name="AMD Radeon RX 7900 GRE", gfx=110000, pci_id=0x744C),)),
     "headless_radeon": Host((replace(RADEON, card=1),)),
     "two_radeons": Host((RADEON, replace(RADEON, bus=0x07, card=1, unique_id=0x77))),
     "old_card_first": Host(

@@ -2,6 +2,7 @@
 
 Each part has a folder of its own, filled when it is first needed. To fetch ahead of time:
 python -m tests.simulator.parts [NAME...]
+The part `rocm7` comes from Debian and takes 1.7 GB, so that command fetches it only by name.
 """
 
 import asyncio
@@ -11,6 +12,8 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+from .rocm7 import packages
 
 CHECKOUT = Path(__file__).parents[2]
 FOLDER = Path(os.environ.get("ROCM_PARTS") or CHECKOUT / "build" / "parts").resolve()
@@ -77,6 +80,12 @@ def hip():
     return prefix("hip-6.3.3")
 
 
+def rocm7():
+    """The root of Debian's ROCm 7. Raises `UnavailableError` if it cannot be had."""
+    _fetch("rocm7")
+    return FOLDER / "rocm7"
+
+
 def rocm_smi(release="system"):
     """The library of a release. "system" is the one that every simulated host has."""
     folder = prefix(f"rocm-smi-{SYSTEM_ROCM_SMI if release == 'system' else release}") / "lib"
@@ -89,13 +98,18 @@ def _receipt(name):
 
 
 def _fetch(name):
+    if _receipt(name).exists():
+        return
     FOLDER.mkdir(parents=True, exist_ok=True)
     with (FOLDER / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # pytest-xdist's workers all ask at once
         if not _receipt(name).exists():
-            print(f"Fetching {name} from conda-forge into {FOLDER}", file=sys.stderr)
+            print(f"Fetching {name} into {FOLDER}", file=sys.stderr)
             shutil.rmtree(FOLDER / name, ignore_errors=True)
-            asyncio.run(PARTS[name](FOLDER / name))
+            if name == "rocm7":
+                packages.unpack(FOLDER / name)
+            else:
+                asyncio.run(PARTS[name](FOLDER / name))
             _receipt(name).touch()
 
 
