@@ -2,8 +2,7 @@
 
 import logging
 import os
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, cast
 
 from onnxruntime.capi import _pybind_state
@@ -17,7 +16,7 @@ from ortrocm.loading.owner import Owner
 from ortrocm.memory.out_of_memory import forbid_repeating
 from ortrocm.memory.plan import MemoryUsage, Plan
 from ortrocm.providers.options import CPU, MIGRAPHX_FAILED, normalised
-from ortrocm.session import cpu_fallback, create, io_binding, run_async
+from ortrocm.session import cpu_fallback, create, io_binding, native_session, run_async
 from ortrocm.session.lifecycle import Lifecycle
 from ortrocm.settings import Keywords, session_settings
 
@@ -60,6 +59,8 @@ class InferenceSession(Stock):  # type: ignore[misc]
 
     __module__ = "ortrocm"  # so that unpickling the class imports ONNX Runtime first
     plan: Plan
+    _lifecycle: Lifecycle
+    __set_aside: Lifecycle | None = None  # its own, while the program has replaced `_sess`
     _input_meminfos = _native_view("input_meminfos")
     _output_meminfos = _native_view("output_meminfos")
     _input_epdevices = _native_view("input_epdevices")
@@ -94,9 +95,10 @@ class InferenceSession(Stock):  # type: ignore[misc]
             name,
         )
         self.__may_fall_back = int(kwargs.get("enable_fallback", 1)) == 1
-        self.__disabled_optimizers = set(kwargs.get("disabled_optimizers") or ())
+        self.__disabled_optimizers = set[str]()
         # Unpickling, as insightface does it, comes here again.
         self.__dict__.pop("_lifecycle", None)
+        self.__set_aside = None
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
 
     def run(self, output_names: Any, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
@@ -192,6 +194,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
 
     def close(self) -> None:
         """Waits for running calls, then gives all memory back."""
+        self.__restore_native()
         self._lifecycle.close()
 
     def __enter__(self: T) -> T:
@@ -204,28 +207,37 @@ class InferenceSession(Stock):  # type: ignore[misc]
         """As in stock, the copy shares the model. Closing either leaves the other open."""
         twin = object.__new__(type(self))
         twin.__dict__.update(vars(self), _lifecycle=self._lifecycle.copy())
+        twin.__set_aside = self.__set_aside and self.__set_aside.copy()
         return twin
 
     @property
     def _sess(self) -> Any:
-        """The native session, for the inherited methods that only read it."""
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        exposed = not caller.startswith(("ortrocm.", "onnxruntime.capi."))
-
-        def native(model: LoadedModel, exclusive: bool) -> Any:
-            model.exposed |= exposed
-            return model.stock._sess
-
-        return self._lifecycle.call(native)
+        """The native session, for the program and for inherited methods that only read it."""
+        if not native_session.is_for_the_program():
+            return self._lifecycle.call(lambda model, exclusive: model.stock._sess)
+        usable = self._lifecycle.is_usable()
+        return self._lifecycle.call(native_session.hand_out) if usable else None
 
     @_sess.setter
-    def _sess(self, native: None) -> None:
-        if "_lifecycle" in vars(self):  # programs free a session's memory by dropping this
-            self._lifecycle.close()
+    def _sess(self, native: Any) -> None:
+        if "_lifecycle" not in vars(self):
+            return
+        self.__restore_native()
+        own = self._lifecycle
+        if native is None:  # programs free a session's memory by dropping this
+            own.close()
+        elif not native_session.is_own(native, own):
+            self._lifecycle = native_session.lifecycle_around(native, own.owner)
+            self.__set_aside, vars(self)["_sess"] = own, native
 
     @_sess.deleter
     def _sess(self) -> None:
-        self._lifecycle.close()
+        self._sess = None
+
+    def __restore_native(self) -> None:
+        """Takes out whatever the program has put in `_sess`."""
+        self._lifecycle, self.__set_aside = self.__set_aside or self._lifecycle, None
+        vars(self)["_sess"] = native_session.OWN
 
     @staticmethod
     def _from_initialized_c_session(native: Any) -> Any:
@@ -233,14 +245,20 @@ class InferenceSession(Stock):  # type: ignore[misc]
         return Stock._from_initialized_c_session(native)
 
     def _create_inference_session(
-        self, providers: Providers, provider_options: ProviderOptions, *_: Any
+        self,
+        providers: Providers,
+        provider_options: ProviderOptions,
+        disabled_optimizers: Iterable[str] | None = None,
     ) -> None:
+        if disabled_optimizers is not None:
+            self.__disabled_optimizers = set(disabled_optimizers)
         self._enable_fallback = False  # stock's prints and moves to the CPU; ours warns or raises
         request = self.__request(providers, provider_options)
         if "_lifecycle" in vars(self):
+            self.__restore_native()
             self._lifecycle.replace(lambda replaced: create.create(request, replaced))
         else:
-            self._lifecycle: Lifecycle = Lifecycle(create.create(request))
+            self._lifecycle = Lifecycle(create.create(request))
         self.__require_gpu = session_settings(self.__keywords, {}).require_gpu
         self.__show_owner()
 
@@ -265,7 +283,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
 
     def __show_owner(self) -> None:
         owner = self._lifecycle.owner
-        self.__dict__.update(owner.attributes, plan=owner.plan)
+        self.__dict__.update(owner.attributes, plan=owner.plan, _sess=native_session.OWN)
 
     def __run(self, method: Any, output_names: Any, feed: Any, run_options: Any) -> Any:
         lifecycle = self._lifecycle
@@ -325,6 +343,4 @@ def _run_once(
         raise
 
 
-io_binding.take_over_bindings(
-    lambda session: session._lifecycle if isinstance(session, InferenceSession) else None
-)
+io_binding.take_over_bindings(InferenceSession)

@@ -15,7 +15,7 @@ from onnxruntime.capi._pybind_state import OrtValueVector, SessionIOBinding
 
 from ortrocm.errors import OrtRocmError
 from ortrocm.loading import runs
-from ortrocm.loading.loaded_model import LoadedModel
+from ortrocm.loading.loaded_model import LoadedModel, Stock
 from ortrocm.memory.out_of_memory import forbid_repeating
 from ortrocm.session.bound_value import BoundValue
 from ortrocm.session.lifecycle import Lifecycle
@@ -203,17 +203,26 @@ def _copy_in(
     return 0, 0
 
 
-def take_over_bindings(lifecycle_of: Callable[[Any], Lifecycle | None]) -> None:
-    """Libraries write `onnxruntime.IOBinding(session)`, which never calls the session's methods."""
-    stock_init = onnxruntime.IOBinding.__init__
+def take_over_bindings(ours: Any) -> None:
+    """Libraries write `onnxruntime.IOBinding(session)`, which never calls the session's methods.
+
+    They also call the base class's `run_with_iobinding`, which takes only a native binding.
+    """
+    stock_init, stock_run = onnxruntime.IOBinding.__init__, Stock.run_with_iobinding
+
+    @functools.wraps(stock_run)
+    def run_with_iobinding(self: Any, iobinding: Any, run_options: Any = None) -> None:
+        run = ours.run_with_iobinding if isinstance(self, ours) else stock_run
+        run(self, iobinding, run_options)
 
     @functools.wraps(stock_init)
     def init(self: Any, session: Any) -> None:
         stock_init(self, session)
-        if lifecycle := lifecycle_of(session):
-            self._iobinding = Binding(lifecycle)
+        if isinstance(session, ours):
+            self._iobinding = Binding(session._lifecycle)
             # 1.32 keeps the native session here, and with it its memory. Only WebGPU needs that.
             if not getattr(self, "_is_webgpu_session", True):
                 self._session = None
 
     onnxruntime.IOBinding.__init__ = init
+    Stock.__base__.run_with_iobinding = run_with_iobinding
