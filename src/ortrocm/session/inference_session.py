@@ -228,7 +228,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
             own.close()
         elif not native_session.is_own(native, own):
             self._lifecycle = native_session.lifecycle_around(native, own.owner)
-            self.__set_aside, vars(self)["_sess"] = own, native
+            self.__set_aside, self.__dict__["_sess"] = own, native
 
     @_sess.deleter
     def _sess(self) -> None:
@@ -237,7 +237,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
     def __restore_native(self) -> None:
         """Takes out whatever the program has put in `_sess`."""
         self._lifecycle, self.__set_aside = self.__set_aside or self._lifecycle, None
-        vars(self)["_sess"] = native_session.OWN
+        self.__dict__["_sess"] = native_session.OWN
 
     @staticmethod
     def _from_initialized_c_session(native: Any) -> Any:
