@@ -34,7 +34,9 @@ std::vector<int> filtered(const std::vector<int>& nodes, const char* mask) {
 
 std::vector<int> visible_nodes() {
   std::vector<int> nodes;
-  bool wsl = open("/dev/dxg", O_RDWR | O_CLOEXEC) >= 0;
+  const char* detection = getenv("HSA_ENABLE_DXG_DETECTION");
+  bool detects = detection ? std::string(detection) == "1" : !driver().dxg_is_opt_in;
+  bool wsl = detects && open("/dev/dxg", O_RDWR | O_CLOEXEC) >= 0;
   if (!wsl && open("/dev/kfd", O_RDWR | O_CLOEXEC) < 0) return nodes;
   for (int node = 0; node < driver().gpu_count; ++node) {
     auto path = "/dev/dri/renderD" + std::to_string(driver().gpus[node].render_minor);

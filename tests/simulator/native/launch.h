@@ -1,6 +1,7 @@
 // How a stand-in library runs a kernel: on the host, in the order of a HIP stream.
 #pragma once
 
+#include <cstdio>
 #include <cstdlib>
 #include <functional>
 #include <memory>
@@ -46,6 +47,11 @@ static void launch(void* stream, Kernel kernel) {
   int node = current_node();
   Gpu& gpu = driver().gpus[node];
   ++gpu.gemms;
+  if (driver().gpu_hang) {  // as in ROCr's Runtime::HwExceptionHandler
+    fprintf(stderr, "HW Exception by GPU node-%d (Agent handle: %p) reason :GPU Hang\n", node + 1,
+            static_cast<void*>(&gpu));
+    abort();
+  }
   if (!gpu.gemm_us) return;
   std::lock_guard<std::mutex> lock(busy[node]);
   usleep(gpu.gemm_us);

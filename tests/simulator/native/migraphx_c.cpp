@@ -137,6 +137,7 @@ int migraphx_save(Program* program, const char* path, void*) {
 }
 int migraphx_load(Program** out, const char* path, void*) {
   return attempt([&] {
+    if (driver().load_error) throw std::runtime_error("the simulator was told to fail this load");
     std::ostringstream contents;
     if (!(contents << std::ifstream(path, std::ios::binary).rdbuf()))
       throw std::runtime_error(std::string("Failure opening file: ") + path);

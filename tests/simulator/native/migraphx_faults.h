@@ -1,6 +1,7 @@
 // The faults that a test can switch on in the stand-in MIGraphX. state.h lists the switches.
 #pragma once
 
+#include <cmath>
 #include <csignal>
 #include <cstdio>
 
@@ -35,10 +36,11 @@ inline void before_running(const Graph& graph) { fail_if(driver().run_error, gra
 // Spoils the result of each node of the faulty operator or, if none is named, each output. A number
 // grows by a share of its size, and by at least that share of 1, so that zeros go wrong too.
 inline void after_step(const Step& step, const Value& result, float* numbers) {
-  if (!driver().wrong_answers || result.type.element != TensorType::kFloat) return;
+  if (!driver().wrong_answers && !driver().nan_answers) return;
+  if (result.type.element != TensorType::kFloat) return;
   bool is_output = result.place == Value::kParameter;
   if (faulty_operator().empty() ? !is_output : step.operator_name != faulty_operator()) return;
-  float share = driver().wrong_answers / 100.f;
+  float share = driver().nan_answers ? NAN : driver().wrong_answers / 100.f;
   std::transform(numbers, numbers + element_count(result.type.lengths), numbers,
                  [=](float number) { return number + share * std::max(std::abs(number), 1.f); });
 }

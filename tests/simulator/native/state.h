@@ -41,12 +41,16 @@ struct Driver {
   Number search_error;           // MIOpen's algorithm searches return this status
   Number convolution_workspace;  // bytes that MIOpen's faster algorithm wants
   Number handle_workspace;       // bytes that each rocBLAS handle takes: see rocblas.h
+  Number gpu_hang;               // a GEMM or a MIGraphX run hangs the GPU, and ROCr aborts
+  Number dxg_is_opt_in;          // as before ROCm 7.13, WSL 2 needs HSA_ENABLE_DXG_DETECTION=1
   // MIGraphX's faults. A name in `faulty_operator` confines the first four to that operator.
   Number compile_error;    // it fails to compile, and gives a reason on stderr
   Number compiler_crash;   // it raises this signal while it compiles
   Number run_error;        // a run fails, and gives a reason on stderr
   Number wrong_answers;    // results are off by this many percent: see migraphx_faults.h
   Number compiler_prints;  // it prints to stdout while it compiles
+  Number nan_answers;      // the results that `wrong_answers` would spoil are NaN
+  Number load_error;       // it cannot load a program that it has saved
   char faulty_operator[64];
   // Seen by the driver.
   Number compiles, loads;  // of MIGraphX programs, whether or not they then fit
