@@ -237,6 +237,7 @@ def test_a_program_that_never_asks_for_the_gpu_is_told_so_once(folder):
         assert "has no AMD provider" in line
         return
     assert "add --as-cuda" in line
+    assert "models that the program keeps off AMD's provider on purpose" in line
     options = ("--as-cuda", "--verbose", "--memory-limit=1GiB")
     said = cli("run", *options, "--", sys.executable, "program.py").stderr
     assert "has not asked" not in said
@@ -258,3 +259,24 @@ def test_with_no_provider_named_the_optimized_model_is_stocks(folder):
     ours = cli("run", "--", sys.executable, "program.py", "ours.onnx")
     assert (stock.stdout, ours.stdout) == (f"{CPU}\n", f"{AMD}\n"), ours.stderr
     assert (folder / "ours.onnx").read_bytes() == (folder / "stock.onnx").read_bytes()
+
+
+@builds("migraphx")
+@host("radeon")
+def test_as_cuda_names_the_models_that_the_program_kept_off_amds_provider(folder):
+    (folder / "kept.onnx").write_bytes((folder / "model.onnx").read_bytes())
+    (folder / "program.py").write_text(f"""if True:
+        import onnxruntime, sys
+        listed = onnxruntime.get_available_providers()
+        for name in sys.argv[1:]:
+            allowed = [p for p in listed if name != "kept.onnx" or p != {MIGRAPHX!r}]
+            onnxruntime.InferenceSession(name, providers=allowed)
+    """)
+
+    def remarks(*models):
+        said = cli("run", "--as-cuda", "--", sys.executable, "program.py", *models).stderr
+        return [line for line in said.splitlines() if "--as-cuda" in line]
+
+    (line,) = remarks("kept.onnx", "model.onnx", "kept.onnx")
+    assert line.startswith("ortrocm: --as-cuda has put 'kept.onnx' on the GPU")
+    assert remarks("kept.onnx") == []  # such a program may know only CUDA

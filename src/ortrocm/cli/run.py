@@ -30,7 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--require-gpu", action="store_true", help="make falling back on the CPU an error"
     )
     parser.add_argument(
-        "--as-cuda", action="store_true", help="list CUDA, for libraries that know nothing else"
+        "--as-cuda",
+        action="store_true",
+        help="list CUDA, for libraries that know nothing else; this also puts on the GPU "
+        "models that a program keeps off AMD's provider on purpose",
     )
     parser.add_argument("--verbose", action="store_true", help="print each session's plan")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")

@@ -12,7 +12,7 @@ from typing import Any
 
 from ortrocm.patching import startup
 from ortrocm.providers.choice import HOST_PROVIDERS, MANAGED
-from ortrocm.providers.options import CPU
+from ortrocm.providers.options import CPU, CUDA
 
 # A program may make its CPU sessions first, and a server never exits.
 _SECONDS_TO_ASK = 10
@@ -22,27 +22,33 @@ _SPOKEN_FOR = "_ORTROCM_REPORTED"
 
 def report_sessions(session_class: Any) -> None:
     create = session_class._create_inference_session
-    reminder = _CpuReminder()
+    reminder, overrides = _CpuReminder(), _Overrides()
 
     @functools.wraps(create)
     def create_and_report(session: Any, providers: Any, *arguments: Any) -> None:
-        for_cpu = _asks_for_cpu(providers)
+        names = _names(providers)
+        for_cpu = _asks_for_cpu(names)
         if not for_cpu:
             reminder.cancel()
         create(session, providers, *arguments)
+        model = repr(session._model_path) if session._model_path else "a model from bytes"
         if for_cpu:
             reminder.start()
+        elif startup.as_cuda() and session.plan.device:
+            overrides.note(names, model)
         if startup.is_on(startup.VERBOSE):
-            model = repr(session._model_path) if session._model_path else "a model from bytes"
             _say(f"{model}: {session.plan}")
 
     session_class._create_inference_session = create_and_report
 
 
-def _asks_for_cpu(providers: Any) -> bool:
-    """The first provider takes every node that it can, and the CPU can take them all."""
+def _names(providers: Any) -> list[str]:
     entries = providers if isinstance(providers, list | tuple) else [providers]
-    names = [entry[0] if isinstance(entry, tuple) and entry else entry for entry in entries]
+    return [str(entry[0] if isinstance(entry, tuple) and entry else entry) for entry in entries]
+
+
+def _asks_for_cpu(names: list[str]) -> bool:
+    """The first provider takes every node that it can, and the CPU can take them all."""
     return bool(names) and (names[0] == CPU or all(name in HOST_PROVIDERS for name in names))
 
 
@@ -53,7 +59,34 @@ def _advice() -> str:
         return "This ONNX Runtime has no AMD provider; `ortrocm doctor` says what to install."
     if startup.as_cuda():
         return "It was shown CUDA, so look for a GPU option of its own."
-    return "If it looks only for CUDA, add --as-cuda to `ortrocm run`."
+    return (
+        "If it looks only for CUDA, add --as-cuda to `ortrocm run`. That overrides a choice too: "
+        "models that the program keeps off AMD's provider on purpose then go to the GPU as well."
+    )
+
+
+class _Overrides:
+    """Names the models that reach the GPU only through --as-cuda, in a program that knows AMD's.
+
+    Such a program may take AMD's provider out of its list for the models that fail there, and so
+    be left with CUDA. One that never names AMD's provider has made no such choice.
+    """
+
+    def __init__(self) -> None:
+        self._knows_amd = False
+        self._said: dict[str, bool] = {}  # for each model that asked for CUDA alone
+
+    def note(self, names: list[str], model: str) -> None:
+        if any(name in MANAGED for name in names):
+            self._knows_amd = True
+        elif CUDA in names:
+            self._said.setdefault(model, False)
+        for unsaid in [m for m, said in self._said.copy().items() if self._knows_amd and not said]:
+            self._said[unsaid] = True
+            _say(
+                f"--as-cuda has put {unsaid} on the GPU, though the program names AMD's provider "
+                "only for other models. If it keeps this one off on purpose, leave --as-cuda out."
+            )
 
 
 class _CpuReminder:
