@@ -64,7 +64,12 @@ def provider(site, *needed, built_for=None):
         ("6.3.4", "3.12", "2.39", ["rocm-rel-6.3.1/ onnxruntime-rocm"]),
         ("7.1.0", "3.10", "2.35", ["rocm-rel-7.1/ onnxruntime-migraphx"]),
         ("7.2.4", "3.13", "2.41", ["install onnxruntime-migraphx"]),
-        ("7.2.4", "3.12", "2.28", ["rocm-rel-7.2.1/ onnxruntime-migraphx"]),
+        ("7.2.4", "3.12", "2.28", ["rocm-rel-7.2.4/ onnxruntime-migraphx"]),
+        ("7.2.3", "3.12", "2.28", ["rocm-rel-7.2.3/ onnxruntime-migraphx"]),
+        ("7.2.2", "3.12", "2.28", ["rocm-rel-7.2.2/ onnxruntime-migraphx"]),
+        ("7.2.4", "3.10", "2.28", ["rocm-rel-7.2.1/ onnxruntime-migraphx"]),
+        ("7.2.0", "3.10", "2.28", ["rocm-rel-7.2/ onnxruntime-migraphx"]),
+        ("7.1.1", "3.12", "2.39", ["rocm-rel-7.1/ onnxruntime-migraphx"]),
         ("7.14.0", "3.12", "2.39", ["1.23.2%2Brocm7.14.0-cp312"]),
     ],
 )

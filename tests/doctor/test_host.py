@@ -1,11 +1,12 @@
 """The doctor on hosts whose ONNX Runtime is sound."""
 
+import dataclasses
 import os
 from pathlib import Path
 
 import pytest
 
-from ortrocm.doctor import access, child, trial
+from ortrocm.doctor import access, apus, child, trial
 from ortrocm.doctor.masks import check as check_masks
 from ortrocm.hardware.topology import KFD, read_topology
 from ortrocm.sizes import GIB
@@ -194,3 +195,71 @@ def test_a_failure_that_does_not_come_back_is_blamed_on_nothing(monkeypatch):
     finding = trial.explain(child.Result("", {"onnxruntime": "1.22", "error": "Fail: once"}))
     assert "It passed when it was tried again." in finding.cause
     assert "export" not in finding.fix
+
+
+@amd_builds
+@host("two_radeons")
+def test_a_gpu_that_hangs_is_named_and_not_tried_again(driver):
+    driver.gpu_hang = 1
+    cause, fix = only(doctor(MIOPEN_FIND_MODE="2", HSA_ENABLE_SDMA="0"), "session")
+    assert [gpu.gemms for gpu in driver.gpus[:2]] == [1, 0]
+    assert "The GPU hung" in cause
+    assert "dmesg" in fix
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        child.Result("HW Exception by GPU node-1 reason :GPU Hang", death="crashed"),
+        child.Result("HW Exception by GPU node-1 reason :ECC", death="crashed"),
+        child.Result("param type mismatch\nMemory access fault by GPU node-1", death="crashed"),
+        child.Result(
+            "Queue 0x7f aborting with error : HSA_STATUS_ERROR_EXCEPTION", death="crashed"
+        ),
+        child.Result("", death="gave no answer", hung=True),
+    ],
+    ids=["hang", "ecc", "fault-after-another-symptom", "queue", "silence"],
+)
+def test_no_trial_follows_one_that_has_harmed_the_gpu(harm, monkeypatch):
+    tried = []
+    monkeypatch.setenv("MIOPEN_FIND_MODE", "2")
+    monkeypatch.setattr(trial, "run", lambda changes: tried.append(changes) or harm)
+    trial.explain(dataclasses.replace(harm, facts={"onnxruntime": "1.22"}))
+    assert tried == []
+    trial.explain(child.Result("", {"onnxruntime": "1.22", "error": "Fail: harmless"}))
+    assert len(tried) == 1
+
+
+@builds("migraphx")
+@host("wsl2")
+def test_wsl2_where_hip_lists_no_gpu(driver):
+    driver.dxg_is_opt_in = 1
+    cause, fix = only(doctor(), "session")
+    assert "before 7.13" in cause
+    assert commands(fix) == ["export HSA_ENABLE_DXG_DETECTION=1"]
+    assert cures(fix)
+
+    driver.gpu.rejected = 1
+    _, fix = only(doctor(HSA_ENABLE_DXG_DETECTION="1"), "access")
+    assert "librocdxg" in fix
+    assert "dmesg" not in fix
+
+
+@builds("migraphx")
+@host("apu_with_a_large_carve_out")
+def test_an_apu_whose_carve_out_hip_does_not_use():
+    cause, fix = only(doctor(), "memory", "warning")
+    assert "has 96 GiB set aside in the BIOS, but HIP sees 16 GiB" in cause
+    assert "before Linux 6.15" in cause
+    assert "ttm.pages_limit=25165824" in fix
+
+    card_file("mem_info_gtt_total").write_text(f"{120 * GIB}\n")
+    (finding,) = apus.check(read_topology())
+    assert "amdgpu.gttsize" in finding.cause
+
+
+@pytest.mark.parametrize(
+    "_", [on(name, 0) for name in ("apu", "apu_on_old_kernel", "apu_with_equal_halves", "mi300a")]
+)
+def test_an_apu_that_gets_its_larger_pool_is_no_finding(_):
+    assert apus.check(read_topology()) == []

@@ -3,7 +3,17 @@
 from dataclasses import replace
 
 from ortrocm import installation
-from ortrocm.doctor import access, child, distributions, linkage, masks, sources, targets, trial
+from ortrocm.doctor import (
+    access,
+    apus,
+    child,
+    distributions,
+    linkage,
+    masks,
+    sources,
+    targets,
+    trial,
+)
 from ortrocm.doctor import model as model_check
 from ortrocm.doctor.finding import ERROR, WARNING, Diagnosis, Finding, lines
 from ortrocm.hardware.topology import Topology, read_topology
@@ -21,6 +31,7 @@ def examine(model: str | None) -> Diagnosis:
         findings += [*access.check(topology), *masks.check(topology)]
     findings = [replace(each, severity=WARNING) for each in findings]  # they stopped no session
     findings += [*targets.check(topology, session.device, ran=True), *sources.check()]
+    findings += apus.check(topology)
     nodes, about_model = model_check.check(model) if model else (None, [])
     return Diagnosis(session, nodes, _errors_first([*findings, *about_model]))
 

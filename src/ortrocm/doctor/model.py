@@ -45,7 +45,7 @@ def _call(function: str, model: str, *arguments: object) -> child.Result:
 
 def _run_failure(model: str, result: child.Result) -> list[Finding]:
     """The inputs are made up, so the GPU is blamed only for those that the CPU takes."""
-    if not result.hung and not result.error.startswith("OutOfMemoryError"):
+    if not symptoms.harmed_gpu(result) and not result.error.startswith("OutOfMemoryError"):
         on_cpu = _call("find_length", model, _LENGTHS)
         length = on_cpu.facts.get("length")
         if length is None and on_cpu.facts.get("loaded"):

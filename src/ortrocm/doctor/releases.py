@@ -10,6 +10,7 @@ AMD_PAGE = "https://rocm.docs.amd.com/projects/ai-ecosystem/en/latest/inference/
 MIGRAPHX_PAGE = "https://rocm.docs.amd.com/projects/ai-ecosystem/en/latest/inference/migraphx.html"
 _ORT_PAGE = "https://onnxruntime.ai/docs/execution-providers/ROCm-ExecutionProvider.html"
 _PULL = "https://github.com/microsoft/onnxruntime/pull/"
+_RADEON = "https://repo.radeon.com/rocm/manylinux/"
 _PYPI = "the wheels' own tags and RUNPATH, on PyPI"
 
 STOCK_FOR_PLUGIN = (1, 29, 0)  # AMD_PAGE
@@ -37,7 +38,7 @@ def dotted(release: Release) -> str:
 
 
 def _radeon(rocm: Release, name: str, version: str, pythons: str, source: str) -> Wheel:
-    folder = f"https://repo.radeon.com/rocm/manylinux/rocm-rel-{dotted(rocm).removesuffix('.0')}/"
+    folder = f"{_RADEON}rocm-rel-{dotted(rocm).removesuffix('.0')}/"
     arguments: tuple[str, ...] = ("--no-index", "--no-deps", "-f", folder, name)
     if rocm < (6, 1):  # pip finds no version in this file's name
         file = f"onnxruntime_rocm-inference-{version}.0-cp310-cp310-linux_x86_64.whl"
@@ -76,10 +77,13 @@ WHEELS = (
     *(_radeon((6, 3, patch), ROCM, "1.19", "3.10 3.12", _ORT_PAGE) for patch in (1, 0)),
     *(_radeon((6, 4, patch), ROCM, "1.21", "3.10 3.12", _ORT_PAGE) for patch in (4, 3, 2, 1, 0)),
     _radeon((7, 0, 0), ROCM, "1.22", "3.10 3.12", _ORT_PAGE),
-    *(_radeon((7, 1, patch), MIGRAPHX, "1.23", "3.10 3.12", f"{_PULL}27061") for patch in (1, 0)),
+    # The links to 7.1.1's wheels are dead (pull request 32159).
+    _radeon((7, 1, 0), MIGRAPHX, "1.23", "3.10 3.12", f"{_PULL}27061"),
     _pypi(MIGRAPHX),
     _pypi(ROCM),
-    _radeon((7, 2, 1), MIGRAPHX, "1.23", "3.10 3.12", f"{_PULL}28032"),
+    # These three are known only from other projects' install steps, which all use Python 3.12.
+    *(_radeon((7, 2, patch), MIGRAPHX, "1.23", "3.12", _RADEON) for patch in (4, 3, 2)),
+    *(_radeon((7, 2, patch), MIGRAPHX, "1.23", "3.10 3.12", f"{_PULL}28032") for patch in (1, 0)),
     _multi_arch((7, 14, 1)),
     _multi_arch((7, 14, 0)),
     _plugin((10, 0, 0), "2.17.0", "3.12 3.14"),

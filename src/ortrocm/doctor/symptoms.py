@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ortrocm.doctor import experiments, releases, shell, wheels
+from ortrocm.doctor import child, experiments, releases, shell, wheels
 from ortrocm.doctor.finding import lines
+from ortrocm.hardware.support import OVERRIDE
 from ortrocm.text import printable
 
 
@@ -69,7 +70,40 @@ def _folders(_: re.Match[str]) -> str:
     )
 
 
+def _driver_log(_: re.Match[str]) -> str:
+    overrides = sorted(name for name in os.environ if name.startswith(OVERRIDE))
+    return lines(
+        shell.as_root("dmesg | grep -i amdgpu"),
+        *(f"# {printable(name)} makes it run another GPU's kernels." for name in overrides),
+    )
+
+
+# A GPU that hangs or faults can take the desktop with it, so nothing is tried after one of these.
+_HARMFUL = (
+    # The first two are from ROCr, Runtime::HwExceptionHandler.
+    Symptom(
+        r"GPU Hang",
+        "session",
+        "The GPU hung, so the doctor has tried nothing more on it. The driver's log has the reset.",
+        _driver_log,
+    ),
+    Symptom(
+        r"HW Exception by GPU",
+        "session",
+        "The GPU had a hardware error, such as in its memory. The driver's log names it.",
+        _driver_log,
+    ),
+    # ROCr, Runtime::VMFaultHandler; HIP, callbackQueue in rocdevice.cpp; and HIP's error 700.
+    Symptom(
+        r"Memory access fault by GPU|[Aa]borting with error : HSA_STATUS_ERROR_(?!OUT_OF)"
+        r"|hipErrorIllegalAddress|HIP failure 700",
+        "session",
+        "A kernel faulted on the GPU. The driver's log has the address and the process.",
+        _driver_log,
+    ),
+)
 SYMPTOMS = (
+    *_HARMFUL,
     # NumPy's "Troubleshooting ImportError". ONNX Runtime before 1.19 was built with NumPy 1.
     Symptom(
         r"_ARRAY_API not found|compiled using NumPy 1\.x",
@@ -113,13 +147,6 @@ SYMPTOMS = (
         "The installed rocBLAS has no kernels for this GPU.",
         lambda _: f"# Install a ROCm that supports this GPU: {releases.ROCM_GUIDE}",
     ),
-    # ROCr, Runtime::VMFaultHandler, and HIP's error 700.
-    Symptom(
-        r"Memory access fault by GPU|hipErrorIllegalAddress|HIP failure 700",
-        "session",
-        "A kernel faulted on the GPU. The driver's log has the address and the process.",
-        lambda _: shell.as_root("dmesg | grep -i amdgpu"),
-    ),
     Symptom(
         r"No space left on device|Disk quota exceeded|Read-only file system",
         "session",
@@ -149,3 +176,8 @@ def recognise(evidence: str) -> tuple[Symptom, str] | None:
         if match := re.search(symptom.pattern, evidence):
             return symptom, symptom.fix(match)
     return None
+
+
+def harmed_gpu(result: child.Result) -> bool:
+    """A process that never answered may be waiting for a GPU that has hung."""
+    return result.hung or any(re.search(each.pattern, result.evidence) for each in _HARMFUL)

@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from ortrocm.doctor import linkage, releases, shell, wheels
+from ortrocm.doctor import linkage, releases, rocm, shell, wheels
 from ortrocm.doctor.finding import ERROR, WARNING, Finding, lines
 from ortrocm.hardware import support
 from ortrocm.hardware.device import Device
@@ -28,7 +28,8 @@ class _Kernels:
             return "the wheel"
         if self.of_rocblas:  # distributions build for more GPUs than AMD does
             return "" if support.covers(self.of_rocblas, target) else "rocBLAS"
-        return "" if self.of_wheel or support.rocm_supports(target) else "AMD's ROCm"
+        in_table = support.rocm_supports(target, wheels.rocm_release() or ())
+        return "" if self.of_wheel or in_table else "AMD's ROCm"
 
 
 def check(topology: Topology, chosen: Device | None, *, ran: bool) -> list[Finding]:
@@ -101,7 +102,10 @@ def _override(node: Node, kernels: _Kernels) -> str | None:
     if (variable := _variable(node)) and not _problem(node, kernels):
         value = os.environ[variable]
         return None if _target(value) == node.arch else value
-    return support.override_for(node.arch) if kernels.lacking(node.arch) else None
+    relative = support.relative_of(node.arch)
+    if relative and kernels.lacking(node.arch) and not kernels.lacking(relative):
+        return ".".join((relative[3:-2], *relative[-2:]))
+    return None
 
 
 def _other_software(arch: str, kernels: _Kernels) -> str:
@@ -110,9 +114,17 @@ def _other_software(arch: str, kernels: _Kernels) -> str:
     if in_rocm and (not release or wheels.fitting(release, releases.MIGRAPHX)):
         remark = "# MIGraphX compiles for the GPU that it finds, if ROCm supports that GPU."
         return lines(remark, wheels.replacement(releases.MIGRAPHX))
-    if not support.rocm_supports(arch):
-        return f"# No published wheel and ROCm serve {arch}, and no override makes them."
-    return f"# Install a ROCm that has kernels for {arch}: {releases.ROCM_GUIDE}"
+    first = support.FIRST_SPLIT_BY_TARGET
+    if support.rocm_supports(arch) and (release or ()) < first:
+        return f"# Install a ROCm that has kernels for {arch}: {releases.ROCM_GUIDE}"
+    served = filter(None, (arch, support.relative_of(arch)))
+    if target := next((each for each in served if support.rocm_supports(each, first)), None):
+        return lines(
+            f"# AMD's ROCm has kernels for {target} from {releases.dotted(first)}, in pip's "
+            f"rocm[libraries,device-{target}]. Install that, and run the doctor again:",
+            f"# {releases.ROCM_GUIDE}",
+        )
+    return f"# No published wheel and ROCm serve {arch}, and no override makes them."
 
 
 def _generation(target: str) -> str:
@@ -125,10 +137,15 @@ def _generation(target: str) -> str:
 
 def _rocblas_targets() -> list[str]:
     """rocBLAS reads its kernels from files beside itself (tensile_host.cpp)."""
+    found = linkage.needs(wheels.providers()).found
+    stems = ("librocblas.", "libamdhip64.")  # MIGraphX loads rocBLAS late
+    beside = [str(path.parent) for soname, path in found.items() if soname.startswith(stems)]
+    current = rocm.current()  # pip's has HIP and rocBLAS in different folders
+    elsewhere = (
+        current.folders if current and (not beside or {*beside} & {*current.folders}) else ()
+    )
     names = set()
-    for soname, path in linkage.needs(wheels.providers()).found.items():
-        if soname.startswith(("librocblas.", "libamdhip64.")):  # MIGraphX loads rocBLAS late
-            folder = glob.escape(str(path.parent))
-            files = glob.glob(f"{folder}/rocblas/**/TensileLibrary_lazy_gfx*", recursive=True)
-            names |= set(re.findall(r"_lazy_(gfx\d+(?:-\d)?-generic|gfx[0-9a-f]+)", str(files)))
+    for folder in map(glob.escape, {*beside, *elsewhere}):
+        files = glob.glob(f"{folder}/rocblas/**/TensileLibrary_lazy_gfx*", recursive=True)
+        names |= set(re.findall(r"_lazy_(gfx\d+(?:-\d)?-generic|gfx[0-9a-f]+)", str(files)))
     return sorted(names, key=lambda name: (len(name), name))

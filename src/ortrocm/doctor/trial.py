@@ -3,9 +3,10 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from ortrocm.doctor import child, experiments, linkage, packages, shell, symptoms, wheels
+from ortrocm.doctor import child, experiments, linkage, packages, shell, symptoms, wheels, wsl
 from ortrocm.doctor.experiments import Remedy
 from ortrocm.doctor.finding import ERROR, Finding, Session, lines
 from ortrocm.hardware import libraries
@@ -49,15 +50,19 @@ def explain(result: child.Result) -> Finding:
 
     blamed = _blamed(result)
     known = symptoms.recognise(result.evidence)
-    # A GPU that hangs or faults can take the desktop with it, so that is not done twice.
-    if not result.hung and (not known or known[0].check in ("libraries", "kernels")):
-        passes = _passes if imported(result) else _imports
+    if not symptoms.harmed_gpu(result) and (
+        not known or known[0].check in ("libraries", "kernels")
+    ):
+        passes = _Retrial((lambda again: not again.failed) if imported(result) else imported)
         if remedy := experiments.first_that_works(_remedies(result, blamed, passes), passes):
             if passes({}):  # so the change proved nothing
                 cause = lines(seen, "It passed when it was tried again.", unknown(result))
                 return Finding(check, ERROR, cause, _next_steps(result))
             cause = lines(seen, remedy.cause)
             return Finding("libraries" if blamed else check, ERROR, cause, remedy.fix)
+        seen = lines(seen, passes.harm)
+    if wsl.lists_no_gpu(result):
+        return Finding("access", ERROR, seen, wsl.NO_GPU_FIX)
     if known:
         symptom, fix = known
         return Finding(symptom.check, ERROR, lines(seen, symptom.cause), fix)
@@ -75,12 +80,22 @@ def unknown(result: child.Result) -> str:
     return lines("The doctor does not know why." + " It had loaded:" * bool(rows), *rows)
 
 
-def _passes(changes: shell.Changes) -> bool:
-    return not run(changes).failed
+@dataclass
+class _Retrial:
+    """Whether the trial succeeds after a change. Once one has harmed the GPU, no more are run."""
 
+    succeeded: Callable[[child.Result], bool]
+    harm: str = ""
 
-def _imports(changes: shell.Changes) -> bool:
-    return imported(run(changes))
+    def __call__(self, changes: shell.Changes) -> bool:
+        if self.harm:
+            return False
+        result = run(changes)
+        if symptoms.harmed_gpu(result):
+            change = "; ".join(shell.exports(changes).splitlines()) or "no change"
+            self.harm = f"The doctor stopped trying changes: after `{change}` it {result.problem}"
+            return False
+        return self.succeeded(result)
 
 
 def _taken(result: child.Result) -> list[str]:
@@ -105,6 +120,8 @@ def _remedies(
     result: child.Result, blamed: list[str], passes: experiments.Passes
 ) -> Iterator[Remedy]:
     searched = [f for p in wheels.providers() for f in libraries.read_linkage(p).folders]
+    if wsl.lists_no_gpu(result):
+        yield from wsl.remedies()
     if blamed:
         yield from experiments.with_other_copies(blamed, searched)
     yield from experiments.without_variables(passes)

@@ -114,6 +114,8 @@ def _take_survey(masks: Masks, started: bool) -> Survey:
             gpus = _join(hip.start(), gpus, topology.nodes)
         except _native.Failure as failure:
             remarks.append(f"HIP lists none: {failure}")
+            if wsl and os.environ.get(hip.DXG_DETECTION) != "1":
+                remarks.append(f"on WSL 2, ROCm before 7.13 needs {hip.DXG_DETECTION}=1")
         taken = [gpu.node for gpu in gpus]
         unlisted = "HIP, which has started, does not list it"
         hidden = {n: hidden.get(n, unlisted) for n in topology.nodes if n not in taken}

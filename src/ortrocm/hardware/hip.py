@@ -8,7 +8,7 @@ import re
 from ortrocm import _native
 from ortrocm.hardware import libraries
 
-DXG = "/dev/dxg"
+DXG, DXG_DETECTION = "/dev/dxg", "HSA_ENABLE_DXG_DETECTION"
 FORKED = (
     "this process was forked after HIP had started in its parent, and HIP does not survive that"
 )

@@ -25,8 +25,18 @@ _LEFT_OUT_OF_ROCM = (
     r"gfx103[1-7]",  # nor is RDNA 2, but for gfx1030
     r"gfx900|gfx101.",  # partly in those lists, but not among ROCm 6.4.1's supported targets
 )
-# Each pair shares one generic target, and so one instruction set (LLVM's AMDGPUUsage).
-_STANDS_IN = ((r"gfx103[1-6]", "gfx1030"), (r"gfx110[1-3]|gfx115[0-3]", "gfx1100"))
+# From this release AMD publishes kernels for each target apart, and for more of them
+# (ROCm/TheRock, SUPPORTED_GPUS.md). It does not test most of those.
+FIRST_SPLIT_BY_TARGET = (7, 14)
+_ADDED_BY_SPLIT = r"gfx90[06]|gfx101[0-2]|gfx103[0-6]"
+# Each pair shares one generic target, and so one instruction set (LLVM's AMDGPUUsage). gfx904 and
+# gfx906 lack gfx900's v_mad_mix. gfx1037 is older kernels' name for a gfx1036 (kfd_device.c).
+_STANDS_IN = (
+    (r"gfx90[29c]", "gfx900"),
+    (r"gfx101[1-3]", "gfx1010"),
+    (r"gfx103[1-7]", "gfx1030"),
+    (r"gfx110[1-3]|gfx115[0-3]", "gfx1100"),
+)
 
 
 def supported(gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -53,16 +63,16 @@ def has_kernels(arch: str) -> bool:
     return rocm_supports(arch)
 
 
-def rocm_supports(arch: str) -> bool:
+def rocm_supports(arch: str, release: tuple[int, ...] = ()) -> bool:
+    """With no release, whether those before FIRST_SPLIT_BY_TARGET do."""
+    if release >= FIRST_SPLIT_BY_TARGET and re.fullmatch(_ADDED_BY_SPLIT, arch):
+        return True
     return not any(re.fullmatch(row, arch) for row in _LEFT_OUT_OF_ROCM)
 
 
-def override_for(arch: str) -> str | None:
-    """The HSA_OVERRIDE_GFX_VERSION that gives a target with no kernels those of a relative."""
-    for pattern, relative in _STANDS_IN:
-        if re.fullmatch(pattern, arch) and not has_kernels(arch) and has_kernels(relative):
-            return f"{relative[3:-2]}.{relative[-2]}.{relative[-1]}"
-    return None
+def relative_of(arch: str) -> str | None:
+    """The target whose kernels it can run, under HSA_OVERRIDE_GFX_VERSION."""
+    return next((other for pattern, other in _STANDS_IN if re.fullmatch(pattern, arch)), None)
 
 
 def covers(built: Sequence[str], arch: str) -> bool:
