@@ -15,6 +15,7 @@ from ortrocm.errors import (
     ProviderError,
 )
 from ortrocm.hardware.device import Device
+from ortrocm.verification.result import Verification
 
 # A library that is too old for the extension must not stop the doctor, which names that library.
 _import_failure: ImportError | None = None
@@ -31,6 +32,7 @@ else:
     from ortrocm.memory.plan import MemoryUsage, Plan
     from ortrocm.patching import patch
     from ortrocm.session.process_limit import set_process_limit
+    from ortrocm.session.verify import verify
 
 if TYPE_CHECKING:
     from ortrocm.pool import SessionPool
@@ -49,10 +51,12 @@ __all__ = [
     "ProbeError",
     "ProviderError",
     "SessionPool",
+    "Verification",
     "devices",
     "memory_info",
     "patch",
     "set_process_limit",
+    "verify",
 ]
 
 # Pickles then name these by their public path, which stays when a module moves.

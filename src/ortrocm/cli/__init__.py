@@ -4,7 +4,7 @@ import argparse
 import importlib.metadata
 from collections.abc import Sequence
 
-from ortrocm.cli import bench, cache, compile, devices, doctor, ending, metrics, run
+from ortrocm.cli import bench, cache, compile, devices, doctor, ending, metrics, run, verify
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +17,7 @@ def _execute(argv: Sequence[str] | None) -> int:
         "--version", action="version", version=importlib.metadata.version("ortrocm")
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (devices, bench, compile, cache, doctor, run, metrics):
+    for command in (devices, bench, compile, cache, verify, doctor, run, metrics):
         summary = (command.__doc__ or "").partition("\n")[0]
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=summary, description=summary)

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--option",
         action="append",
         default=[],
-        type=_option,
+        type=parse_option,
         metavar="NAME=VALUE",
         help="a provider option that the program will pass too, like migraphx_fp16_enable=1",
     )
@@ -46,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if not (folder := settings.cache_settings(options).folder):
         raise ValueError("The compile cache is turned off. Set ORTROCM_CACHE_DIR to a folder.")
     keywords = {"providers": [(MIGRAPHX, options)], "device": arguments.device, "require_gpu": True}
-    with bench.runtime_errors(), _killed_by_ctrl_c(), contextlib.ExitStack() as stack:
+    with bench.runtime_errors(), killed_by_ctrl_c(), contextlib.ExitStack() as stack:
         with _progress("Loading the model"):
             session = stack.enter_context(session_type(arguments.model, **keywords))
         compiler = _compiler_of(session)
@@ -67,7 +67,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _option(text: str) -> tuple[str, str]:
+def parse_option(text: str) -> tuple[str, str]:
     name, separator, value = text.partition("=")
     if not (name.strip() and separator):
         raise argparse.ArgumentTypeError(f"{text!r} is not like migraphx_fp16_enable=1")
@@ -139,7 +139,7 @@ def _progress(title: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _killed_by_ctrl_c() -> Iterator[None]:
+def killed_by_ctrl_c() -> Iterator[None]:
     """Python would raise KeyboardInterrupt only once the compile has ended."""
     with contextlib.ExitStack() as stack:
         is_pythons = signal.getsignal(signal.SIGINT) is signal.default_int_handler

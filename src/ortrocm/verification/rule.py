@@ -1,0 +1,259 @@
+"""Decides whether a GPU's answer is grossly wrong, given the CPU's. docs/verification.md has the
+reasons. A false alarm costs a user the GPU, so every doubt favours the GPU.
+"""
+
+import enum
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ortrocm.verification.sensitivity import Mark, Sensitivity
+
+Array = np.ndarray[Any, Any]
+Values = Mapping[str, Any]  # A feed, or an answer, by name.
+RunOnCpu = Callable[[Values], Values | None]  # None if the CPU gives no answer.
+
+
+class Verdict(enum.IntEnum):
+    """From the best to the worst."""
+
+    AGREES = enum.auto()
+    UNTELLING = enum.auto()  # Nothing speaks against the GPU, but a fault might not have shown.
+    UNCLEAR = enum.auto()  # The answers differ, as those of a correct GPU might.
+    SUSPECT = enum.auto()  # The values differ by more than rounding explains.
+    WRONG = enum.auto()  # No input excuses it.
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    verdict: Verdict
+    reason: str = ""
+    relative_error: float | None = None
+    largest_error: float | None = None
+
+    def __str__(self) -> str:
+        return f"the output {self.name!r} {self.reason}"
+
+
+class Tolerance(NamedTuple):
+    """A user's own bounds on each element, as in numpy.isclose. They replace the rule's."""
+
+    rtol: float
+    atol: float
+
+
+class _Limits(NamedTuple):
+    error: float  # The most that is allowed, as a share of the answer's norm.
+    nudge: float  # The share by which the feed is changed for a second run on the CPU.
+    gain: float  # Honest rounding may move an answer this many times as far as that nudge does.
+    huge: float  # From this size on, a number is taken for a mask or an overflow.
+
+
+_LIMITS = {
+    "fp32": _Limits(0.02, 3e-7, 1e3, 1e8),
+    "fp16": _Limits(0.2, 3e-7, 3e4, 6e4),
+    "bf16": _Limits(0.5, 3e-7, 2e5, 6e4),
+    "int8": _Limits(0.5, 1e-2, 3.0, 6e4),  # One flipped quantisation step sets off many more.
+}
+_CHUNK = 1 << 18  # Elements that are widened to float64 at a time.
+_PADDED_ROWS = 16
+
+
+class _Gap(NamedTuple):
+    error: float  # The norm of the difference.
+    norm: float  # Of the CPU's answer. Neither norm counts its NaNs and huge numbers.
+    largest: float
+    odd: int  # How many elements disagree about being a NaN, or huge.
+
+
+class Rule:
+    def __init__(self, sensitivity: Sensitivity, tolerance: Tolerance | None = None) -> None:
+        self.sensitivity, self._tolerance = sensitivity, tolerance
+        self._limits = _LIMITS[sensitivity.precision]
+
+    def mark(self, output: str) -> Mark:
+        return self.sensitivity.marks.get(output, Mark.NOTHING)
+
+    def judge(self, feed: Values, gpu: Values, cpu: Values, run_on_cpu: RunOnCpu) -> list[Finding]:
+        """One finding for each output. `run_on_cpu` is called at most once, and on a mismatch."""
+        has_floats = any(_is_float(value) for value in feed.values())
+        again = functools.cache(lambda: run_on_cpu(self._nudged(feed)))
+        constant, findings = _is_constant(feed), []
+        with np.errstate(all="ignore"):
+            for name in cpu:
+                ours, theirs = _flattened(gpu[name]), _flattened(cpu[name])
+                if not (finding := self._by_form(name, ours, theirs)):
+                    gap = self._gap(ours, theirs)
+                    finding = self._by_values(name, ours, theirs, gap, constant)
+                    if finding.verdict is Verdict.SUSPECT and has_floats:
+                        finding = self._after_second_run(finding, theirs, gap, again)
+                findings.append(finding)
+        return findings
+
+    def _by_form(self, name: str, gpu: list[Array], cpu: list[Array]) -> Finding | None:
+        """None if the two have the same shapes and types."""
+        ours, theirs = ([(a.dtype.kind, a.itemsize, a.shape) for a in each] for each in (gpu, cpu))
+        if ours == theirs:
+            return None
+        reason = f"is {_form(gpu)} on the GPU and {_form(cpu)} on the CPU"
+        if Mark.CHANCE in self.mark(name):
+            return Finding(name, Verdict.UNTELLING, "depends on a random operator")
+        if Mark.JUMP not in self.mark(name):
+            return Finding(name, Verdict.WRONG, reason)
+        pads = self.sensitivity.operators & {"NonMaxSuppression", "NonZero"}
+        if pads and len(gpu) == len(cpu) == 1 and _is_padded(gpu[0], cpu[0]):
+            return Finding(name, Verdict.WRONG, f"{reason}, as it is padded after {min(pads)}")
+        return Finding(name, Verdict.UNCLEAR, f"{reason}, behind a discontinuous operator")
+
+    def _by_values(
+        self, name: str, gpu: list[Array], cpu: list[Array], gap: _Gap, constant: bool
+    ) -> Finding:
+        share = gap.error / gap.norm if gap.norm else (math.inf if gap.error else 0.0)
+        found = functools.partial(Finding, name, relative_error=share, largest_error=gap.largest)
+        mark, allowed = self.mark(name), self._limits.error
+        if Mark.CHANCE in mark:
+            return found(Verdict.UNTELLING, "depends on a random operator")
+
+        differs = f"is off by {share:.1%} of its norm" if gap.norm else "is not all zeros"
+        differs = differs if math.isfinite(gap.error) else "has NaN or infinity on the GPU alone"
+        if self._tolerance:
+            if not (beyond := _count_beyond(gpu, cpu, self._tolerance)):
+                return found(Verdict.AGREES)
+            count = sum(array.size for array in cpu)
+            differs = f"has {beyond:,} of {count:,} elements beyond the tolerance"
+        elif self._is_exact(name) and not any(map(_is_float, cpu)) and gap.error:
+            differs = "has other whole numbers"
+        elif gap.error <= allowed * gap.norm and not gap.odd:
+            if constant:
+                return found(Verdict.UNTELLING, "is the same, but the input is constant")
+            if not gap.norm:
+                return found(Verdict.UNTELLING, "is the same, but has no ordinary number but 0")
+            return found(Verdict.AGREES)
+        elif gap.error <= allowed * gap.norm:
+            return found(Verdict.UNCLEAR, f"has {gap.odd:,} elements that overflow differently")
+        elif constant:
+            return found(Verdict.UNCLEAR, f"{differs}, but the input is constant")
+        elif not gap.norm or gap.error <= allowed:
+            return found(Verdict.UNCLEAR, f"{differs}, but is too near to zero to tell")
+        elif math.isnan(gap.error) and not all(np.isfinite(a).all() for a in cpu if _is_float(a)):
+            return found(Verdict.UNCLEAR, f"{differs}, but overflows on the CPU too")
+        if Mark.JUMP in mark:
+            return found(Verdict.UNCLEAR, f"{differs}, behind a discontinuous operator")
+        return found(Verdict.SUSPECT, differs)
+
+    def _after_second_run(
+        self, finding: Finding, cpu: list[Array], gap: _Gap, again: Callable[[], Values | None]
+    ) -> Finding:
+        """Some models make much of a little rounding. The CPU then disagrees with itself too."""
+        if self._tolerance or self._is_exact(finding.name):
+            return finding
+        nudged = _flattened((again() or {}).get(finding.name))
+        same_form = [a.shape for a in nudged] == [a.shape for a in cpu]
+        moved = self._gap(nudged, cpu).error if same_form else math.inf
+        scale = max(gap.norm, 1)
+        to_explain = self._limits.error * scale if math.isnan(gap.error) else min(gap.error, scale)
+        # An answer that does not move at all has swallowed the nudge, which then shows nothing.
+        if 0 < self._limits.gain * moved < to_explain:
+            return finding
+        reason = f"{finding.reason}, which rounding may explain"
+        return replace(finding, verdict=Verdict.UNCLEAR, reason=reason)
+
+    def _is_exact(self, name: str) -> bool:
+        inexact = Mark.ROUNDING | Mark.JUMP
+        return self.sensitivity.precision == "fp32" and not self.mark(name) & inexact
+
+    def _gap(self, gpu: list[Array], cpu: list[Array]) -> _Gap:
+        error = norm = largest = 0.0
+        odd = infinite = count = 0
+        for ours, theirs in _chunks(gpu, cpu):
+            if theirs.dtype.kind not in "fiub":  # Text is either equal or not.
+                ours, theirs = 1 + (ours != theirs), np.ones(theirs.shape)
+            huge = self._limits.huge if _is_float(theirs) else math.inf
+            ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+            # A number near 0 that is flushed to 0 may honestly become an infinity further on.
+            ordinary, overflowed = np.abs(theirs) < huge, np.isinf(ours)
+            alike = (np.sign(ours) == np.sign(theirs)) & (np.abs(ours) >= huge / 2)
+            alike |= np.isnan(ours) & np.isnan(theirs)
+            odd += int(np.count_nonzero(np.where(ordinary, overflowed, ~alike)))
+            infinite += int(np.count_nonzero(ordinary & overflowed))
+            count += theirs.size
+            difference = np.abs(ours - theirs)[ordinary & ~overflowed]
+            error += float(np.square(difference).sum())
+            norm += float(np.square(theirs[ordinary]).sum())
+            largest = float(difference.max(initial=largest))
+        if infinite > count / 2:
+            error = largest = math.inf
+        return _Gap(math.sqrt(error), math.sqrt(norm), largest, odd)
+
+    def _nudged(self, feed: Values) -> Values:
+        generator, nudged = np.random.default_rng(0), dict(feed)
+        for name, value in feed.items():
+            if _is_float(value):
+                share = max(self._limits.nudge, float(np.finfo(value.dtype).eps))
+                noise = generator.standard_normal(value.shape, np.float32)
+                nudged[name] = np.asarray(value + value * (share * noise), value.dtype)
+        return nudged
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def _is_constant(feed: Values) -> bool:
+    """Programs warm up on zeros or ones, which hide faults, and which normalise to noise."""
+    arrays = [array for value in feed.values() for array in _flattened(value) if array.size]
+    if large := [array for array in arrays if array.size > 1]:
+        return all((array == array.flat[0]).all() for array in large)
+    return bool(arrays) and all(array.item() in (0, 1) for array in arrays)
+
+
+def _flattened(value: Any) -> list[Array]:
+    """The tensors in a value, which may also be a sequence, a map, or an optional that is empty."""
+    if isinstance(value, np.ndarray):
+        return [value]
+    if isinstance(value, dict):
+        return [np.array(list(value), object), np.array(list(value.values()))]
+    if isinstance(value, list) and all(isinstance(item, np.ndarray | dict) for item in value):
+        return [array for item in value for array in _flattened(item)]
+    return [] if value is None else [np.asarray(value)]
+
+
+def _chunks(gpu: list[Array], cpu: list[Array]) -> Iterator[tuple[Array, Array]]:
+    for ours, theirs in zip(map(np.ravel, gpu), map(np.ravel, cpu), strict=True):
+        for start in range(0, theirs.size, _CHUNK):
+            yield ours[start : start + _CHUNK], theirs[start : start + _CHUNK]
+
+
+def _count_beyond(gpu: list[Array], cpu: list[Array], tolerance: Tolerance) -> int:
+    def beyond(ours: Array, theirs: Array) -> Any:
+        if theirs.dtype.kind not in "fiu":
+            return ours != theirs
+        return ~np.isclose(ours.astype(np.float64), theirs, *tolerance, equal_nan=True)
+
+    return sum(int(np.count_nonzero(beyond(*pair))) for pair in _chunks(gpu, cpu))
+
+
+def _form(arrays: list[Array]) -> str:
+    if len(arrays) != 1:
+        return f"{len(arrays)} tensors of {sum(array.size for array in arrays):,} elements"
+    return f"{arrays[0].dtype}{list(arrays[0].shape)}"
+
+
+def _is_padded(gpu: Array, cpu: Array) -> bool:
+    """MIGraphX gives NonMaxSuppression and NonZero their largest shape, and fills it with zeros."""
+    if gpu.ndim != cpu.ndim or gpu.ndim < 2 or any(map(int.__lt__, gpu.shape, cpu.shape)):
+        return False
+    # The indices themselves: the CPU's, and then at least two that are 0, where none may repeat.
+    if gpu.dtype == np.int64 and gpu.ndim == 2:
+        for ours, theirs in ((gpu, cpu), (gpu.T, cpu.T)):
+            rest = ours[len(theirs) :]
+            if len(rest) > 1 and not rest.any() and np.array_equal(ours[: len(theirs)], theirs):
+                return True
+    # Boxes that were gathered by those indices: the same one, over and over.
+    longer = gpu.shape[-2] >= cpu.shape[-2] + _PADDED_ROWS and gpu.shape[-1] > 2
+    return longer and gpu.size > 0 and bool((gpu[..., -_PADDED_ROWS:, :] == gpu[..., -1:, :]).all())

@@ -1,0 +1,151 @@
+"""The rule that compares two answers. The CPU's are real, and the GPU's are made from them."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+from ortrocm.model.graph import read_graph
+from ortrocm.verification.rule import Rule, Tolerance, Verdict
+from ortrocm.verification.sensitivity import Mark, trace
+
+from .support import graph_of, layers, node, noise, on_cpu
+
+IDS = {"x": np.arange(12).reshape(3, 4)}
+
+
+def verdict(model, feed, spoil, precision="fp32", tolerance=None):
+    def run(feed):
+        return {"y": on_cpu(model, feed)[0]}
+
+    rule, cpu = Rule(trace(read_graph(model), precision), tolerance), run(feed)
+    (finding,) = rule.judge(feed, {"y": spoil(cpu["y"].copy())}, cpu, run)
+    return finding.verdict
+
+
+def first_is(value):
+    def spoil(y):
+        y.flat[0] = value
+        return y
+
+    return spoil
+
+
+@pytest.mark.parametrize(
+    ("spoil", "expected"),
+    [
+        (lambda y: y * 1.01, Verdict.AGREES),
+        (lambda y: y * 1.05, Verdict.SUSPECT),
+        (lambda y: y * 0, Verdict.SUSPECT),
+        (lambda y: y[::-1], Verdict.SUSPECT),
+        (first_is(np.nan), Verdict.SUSPECT),
+        (first_is(np.inf), Verdict.UNCLEAR),
+        (lambda y: y + np.inf, Verdict.SUSPECT),
+        (lambda y: y.T, Verdict.WRONG),
+        (lambda y: y.astype(np.float16), Verdict.WRONG),
+    ],
+)
+def test_a_smooth_model(spoil, expected):
+    assert verdict(layers(), noise(), spoil) is expected
+
+
+@pytest.mark.parametrize(("precision", "allowed"), [("fp16", 0.2), ("bf16", 0.5), ("int8", 0.5)])
+def test_a_coarser_precision_allows_more(precision, allowed):
+    model, feed = layers(), noise()
+    assert verdict(model, feed, lambda y: y * (0.99 + allowed), precision) is Verdict.AGREES
+    assert verdict(model, feed, lambda y: y * (1.01 + allowed), precision) is Verdict.SUSPECT
+
+
+def test_a_models_own_types_set_its_precision():
+    def precision(*nodes):
+        return trace(read_graph(graph_of(nodes, noise(), scale=np.float32(1)))).precision
+
+    assert precision(node("Relu", ["x"], ["y"])) == "fp32"
+    assert precision(node("Cast", ["x"], ["y"], to=TensorProto.FLOAT16)) == "fp16"
+    assert precision(node("QuantizeLinear", ["x", "scale"], ["y"])) == "int8"
+
+
+def test_a_constant_input_proves_nothing_either_way():
+    ones = {"x": np.ones((4, 8), np.float32)}
+    assert verdict(layers(), ones, lambda y: y) is Verdict.UNTELLING
+    assert verdict(layers(), ones, lambda y: -y) is Verdict.UNCLEAR
+
+
+def test_an_answer_of_zeros_proves_nothing_either_way():
+    model = graph_of([node("Sub", ["x", "x"], ["y"])], noise())
+    assert verdict(model, noise(), lambda y: y) is Verdict.UNTELLING
+    assert verdict(model, noise(), lambda y: y + 1) is Verdict.UNCLEAR
+
+
+def test_a_mask_does_not_hide_the_numbers_beside_it():
+    mask = np.array([-1e9, *[0] * 7], np.float32)
+    model = graph_of([node("Add", ["x", "mask"], ["y"])], noise(), mask=mask)
+    assert verdict(model, noise(), lambda y: y.clip(-65504), "fp16") is Verdict.AGREES
+    assert verdict(model, noise(), lambda y: y.clip(-0.5)) is Verdict.SUSPECT
+
+
+def test_a_model_that_magnifies_rounding_is_excused():
+    nodes = [node("Mul", ["x", "big"], ["t"]), node("Sin", ["t"], ["y"])]
+    assert verdict(graph_of(nodes, noise(), big=np.float32(1e6)), noise(), abs) is Verdict.UNCLEAR
+    assert verdict(graph_of(nodes, noise(), big=np.float32(3)), noise(), abs) is Verdict.SUSPECT
+
+
+@pytest.mark.parametrize(
+    "jump",
+    [
+        node("ArgMax", ["t"], ["y"]),
+        node("Floor", ["t"], ["y"]),
+        node("NonZero", ["t"], ["y"]),
+        node("Cast", ["t"], ["y"], to=TensorProto.INT32),
+    ],
+    ids=lambda jump: jump.op_type,
+)
+def test_no_value_or_length_behind_a_jump_condemns(jump):
+    model = layers(then=[jump])
+    assert verdict(model, noise(), lambda y: y) is Verdict.AGREES
+    assert verdict(model, noise(), lambda y: y + 3) is Verdict.UNCLEAR
+    assert verdict(model, noise(), lambda y: y[..., 1:]) is Verdict.UNCLEAR
+
+
+def test_a_jump_on_whole_numbers_is_exact():
+    nodes = [
+        node("Cast", ["x"], ["real"], to=TensorProto.FLOAT),
+        node("Sub", ["real", "one"], ["less"]),
+        node("Cast", ["less"], ["y"], to=TensorProto.INT64),
+    ]
+    assert verdict(graph_of(nodes, IDS, one=np.float32(1)), IDS, first_is(0)) is Verdict.SUSPECT
+    assert verdict(graph_of(nodes, IDS, one=np.float32(0.9)), IDS, first_is(1)) is Verdict.UNCLEAR
+
+
+def test_padded_indices_condemn():
+    model = layers(then=[node("Relu", ["t"], ["r"]), node("NonZero", ["r"], ["y"])])
+    assert verdict(model, noise(), lambda y: np.pad(y, ((0, 0), (0, 9)))) is Verdict.WRONG
+
+
+def test_a_random_output_is_not_compared():
+    model = layers(then=[node("RandomNormalLike", ["t"], ["y"])])
+    assert verdict(model, noise(), lambda y: y + 5) is Verdict.UNTELLING
+
+
+def test_a_sequence_is_compared_tensor_by_tensor():
+    model = layers(then=[node("SplitToSequence", ["t"], ["y"])])
+    assert verdict(model, noise(), lambda y: y) is Verdict.AGREES
+    assert verdict(model, noise(), lambda y: y[::-1]) is Verdict.SUSPECT
+    assert verdict(model, noise(), lambda y: y[1:]) is Verdict.WRONG
+
+
+def test_a_users_tolerance_bounds_each_element():
+    def within(rtol):
+        return verdict(layers(), noise(), lambda y: y * 1.001, tolerance=Tolerance(rtol, 0))
+
+    assert (within(2e-3), within(5e-4)) == (Verdict.AGREES, Verdict.SUSPECT)
+
+
+def test_a_jump_is_followed_out_of_a_subgraph_and_through_unsorted_nodes():
+    inner = helper.make_value_info("z", helper.make_tensor_type_proto(TensorProto.FLOAT, None))
+    branch = helper.make_graph([node("Floor", ["t"], ["z"])], "branch", [], [inner])
+    nodes = [
+        node("Relu", ["u"], ["y"]),
+        node("If", ["yes"], ["u"], then_branch=branch, else_branch=branch),
+        node("Sinh", ["x"], ["t"]),
+    ]
+    assert Mark.JUMP in trace(read_graph(graph_of(nodes, noise(), yes=True))).marks["y"]
