@@ -95,7 +95,7 @@ def simulated(
             "SIMULATED_HOST": host,
             "SIMULATOR_LIBRARIES": str(rocm[0]),
             **(_kernel_driver_variables(kfd or NEWEST_KFD) if real_hip or rocm7 else {}),
-            **(stack.variables(root) if rocm7 else {}),
+            **(stack.variables(rocm7, root) if rocm7 else {}),
             **(env or {}),
         }
         namespaces = "-Urmn" if offline else "-Urm"

@@ -34,7 +34,7 @@ Buffers::Buffers() : file_(sparse_file()), process_(register_process()) {}
 
 int Buffers::get_available(kfd_ioctl_get_available_memory_args& args) {
   auto node = node_of(args.gpu_id);
-  if (!node || driver().mem_info_error) return EINVAL;  // hipMemGetInfo then fails
+  if (!node) return EINVAL;
   HostLock lock;
   args.available = free_vram(*node) / kAvailabilityUnit * kAvailabilityUnit;
   return 0;
