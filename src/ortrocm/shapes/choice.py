@@ -1,0 +1,202 @@
+"""Chooses the sizes of programs. Each must be needed, or be earned.
+
+The first is the first feed's own. A feed that none covers gets one from a coarse ladder, which
+covers all that has been seen. A tighter one is compiled only when the time that it would have saved
+has passed the time of a compile. A program that is not loaded is loaded on the same terms.
+"""
+
+import functools
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy
+
+Program = tuple[int, ...]  # A size for each axis that is padded.
+
+MOST_PROGRAMS = 8
+ROWS_IN_A_CHUNK = 8
+_BATCH_LADDER = (8, 32, 128, 512, 2048)
+_LENGTH_LADDER = (128, 512, 2048, 8192, 32768)
+_LAUNCH_SECONDS = 0.0005  # This is assumed to be what a run costs before it does any work.
+_MOST_REMEMBERED, _MOST_TALLIED, _MOST_CANDIDATES = 64, 4096, 64
+
+
+class Prices(NamedTuple):
+    """In seconds."""
+
+    compile: float
+    load: float
+
+
+class Scale(NamedTuple):
+    """What the choice must know of an axis."""
+
+    limit: float
+    is_batch: bool  # It comes first in the inputs, and so is often small.
+    splits: bool  # This holds for one axis at most.
+
+    def rung(self, size: int) -> int:
+        if self.splits:
+            return 1 if size == 1 else ROWS_IN_A_CHUNK
+        rung = self._ladder[0]
+        while rung < size:
+            rung *= 4
+        return int(min(rung, self.limit))
+
+    def rungs_above(self, size: int) -> int:
+        rungs = () if self.splits else {min(rung, self.limit) for rung in self._ladder}
+        return sum(rung > self.rung(size) for rung in rungs)
+
+    def rounded(self, size: int) -> int:
+        """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+        power = 1 << (size - 1).bit_length()
+        return int(min(power * 3 // 4 if power * 3 // 4 >= size else power, self.limit))
+
+    @property
+    def _ladder(self) -> tuple[int, ...]:
+        return _BATCH_LADDER if self.is_batch else _LENGTH_LADDER
+
+
+def ladder_program(scales: Sequence[Scale], sizes: Iterable[int]) -> Program:
+    return tuple(map(Scale.rung, scales, sizes))
+
+
+class Choice:
+    """The programs for feeds that differ only along padded axes. It is not thread-safe."""
+
+    def __init__(self, scales: Sequence[Scale]) -> None:
+        self._scales = scales
+        self._programs: dict[Program, bool] = {}  # Whether each is known to be compiled.
+        self._failed: set[Program] = set()
+        self._largest: Program = (1,) * len(scales)
+        self._rate: float | None = None  # The fewest seconds that a unit of work has taken.
+        self._lost: dict[Program, float] = {}  # The seconds lost because each was not loaded.
+        self._tally: Counter[Program] = Counter()  # The feeds since a program was last earned.
+        self._spent = self._review_at = 0.0
+
+    def choose(
+        self, sizes: Program, is_loaded: Callable[[Program], bool], prices: Prices
+    ) -> Program:
+        self._largest = tuple(map(max, sizes, self._largest))
+        usable = [program for program in self._programs if self._covers(program, sizes)]
+        if not usable:
+            return self._add(self._new_cover(sizes) if self._programs or self._failed else sizes)
+        usable.sort(key=lambda program: (self._seconds(program, sizes), math.prod(program)))
+        loaded = next(filter(is_loaded, usable), None)
+        if loaded:
+            self._programs[loaded] = True
+        best = next((program for program in usable if self._programs[program]), usable[0])
+        if earned := self._earn(sizes, self._seconds(best, sizes), prices.compile):
+            return earned
+        if loaded and loaded != best:
+            lost = self._seconds(loaded, sizes) - self._seconds(best, sizes)
+            self._lost[best] = self._lost.get(best, 0) + lost
+            if self._lost[best] < prices.load:
+                return loaded
+        self._lost.pop(best, None)
+        return best
+
+    def note_compiled(self, program: Program) -> None:
+        self._add(program)
+        self._programs[program] = True
+
+    def note_run(self, program: Program, seconds: float) -> None:
+        """A run may also have waited for something, so only the fastest counts."""
+        self.note_compiled(program)
+        self._rate = min(self._rate or math.inf, seconds / math.prod(program))
+
+    def note_failed(self, program: Program) -> None:
+        """No feed is padded to it again, and no larger one is tried."""
+        self._programs.pop(program, None)
+        self._failed.add(program)
+
+    def forget_unless_compiled(self, program: Program) -> None:
+        if not self._programs.get(program):
+            self._programs.pop(program, None)
+
+    def _add(self, program: Program) -> Program:
+        if program not in self._failed:
+            self._programs.setdefault(program, False)
+        if len(self._programs) > _MOST_REMEMBERED:
+            del self._programs[next(iter(self._programs))]
+        return program
+
+    def _new_cover(self, sizes: Program) -> Program:
+        choices = (
+            ladder_program(self._scales, self._largest),
+            ladder_program(self._scales, sizes),
+            self._rounded(sizes),
+        )
+        return next(filter(self._may_work, choices), sizes)
+
+    def _may_work(self, program: Program) -> bool:
+        return not any(all(map(operator.ge, program, failed)) for failed in self._failed)
+
+    def _rounded(self, sizes: Program) -> Program:
+        return tuple(map(Scale.rounded, self._scales, sizes))
+
+    def _earn(self, sizes: Program, seconds: float, price: float) -> Program | None:
+        """A new program for this feed, if the recent feeds would have paid for it."""
+        if len(self._tally) >= _MOST_TALLIED:
+            self._start_tally()
+        self._tally[sizes] += 1
+        self._spent += seconds
+        if self._spent < max(self._review_at, price):  # Nothing can save more than was spent.
+            return None
+        savings = self._savings() if self._has_room() else {}
+        best = max(savings, key=savings.__getitem__, default=None)
+        if best is None or savings[best] < price:
+            self._review_at = self._spent + max(price - savings.get(best or (), 0), price / 10)
+            return None
+        if not self._covers(best, sizes):
+            self._review_at = self._spent + price / 100
+            return None
+        self._start_tally()
+        return self._add(best)
+
+    def _start_tally(self) -> None:
+        self._tally.clear()
+        self._spent = self._review_at = 0
+
+    def _has_room(self) -> bool:
+        """Places are kept for all the rungs that larger feeds may still need."""
+        rungs = sum(map(Scale.rungs_above, self._scales, self._largest))
+        top = ladder_program(self._scales, self._largest)
+        rungs += not any(self._covers(program, top) for program in self._programs)
+        return len(self._programs) + rungs < MOST_PROGRAMS
+
+    def _savings(self) -> dict[Program, float]:
+        """The seconds that each of some likely programs would have saved on the tallied feeds."""
+        feeds, counts = numpy.array(list(self._tally)).T, numpy.array(list(self._tally.values()))
+
+        def seconds(program: Program) -> Any:
+            return numpy.where(
+                self._covers(program, feeds), self._seconds(program, feeds), math.inf
+            )
+
+        rounded: Counter[Program] = Counter()
+        for sizes, count in self._tally.items():
+            rounded[self._rounded(sizes)] += count * math.prod(sizes)
+        likely = [*self._tally.most_common(4), *rounded.most_common(_MOST_CANDIDATES)]
+        now = functools.reduce(numpy.minimum, map(seconds, self._programs))
+        now = numpy.where(now < math.inf, now, 0)  # The program that served it has failed since.
+        return {
+            program: float((numpy.maximum(now - seconds(program), 0) * counts).sum())
+            for program, _ in likely
+            if self._may_work(program)
+        }
+
+    # These two take the sizes of one feed, or an array of sizes for each axis.
+
+    def _covers(self, program: Program, sizes: Any) -> Any:
+        covers = True
+        for scale, room, size in zip(self._scales, program, sizes, strict=True):
+            covers = covers & (scale.splits or size <= room)
+        return covers
+
+    def _seconds(self, program: Program, sizes: Any) -> Any:
+        runs = math.prod(-(-size // room) for size, room in zip(sizes, program, strict=True))
+        return runs * (_LAUNCH_SECONDS + (self._rate or 0) * math.prod(program))
