@@ -23,6 +23,10 @@ FACTOR = 1 + int(os.environ.get(EDITION, 0))  # of every weight
 # Each kind of model, and the places by which it rolls its input's last axis.
 SHIFTS = {"matmul": 3, "conv": 0, "conv_transpose": 0, "loop": LOOP_TURNS, "external": 5}
 KINDS = tuple(SHIFTS)
+# These are loaded from a path. All but "file" have external weights.
+FILE_KINDS = ("file", "external", "two_inputs")
+# These have a second output, of random numbers.
+RANDOM_KINDS = ("seeded", "unseeded")
 WIDTH, CHANNELS, COLUMNS = 16, 4, 64
 MOST_BATCH, HEIGHTS, VARIANTS = 64, (1, 16, 96, 128), 8
 
@@ -48,17 +52,33 @@ class Input(NamedTuple):
             return numbers.reshape(self.batch, CHANNELS, self.height, COLUMNS)
         return numbers.reshape(-1, WIDTH)
 
+    def feed(self, kind):
+        """The order of its keys depends on the variant."""
+        items = [("x", self.array(kind))]
+        if kind == "two_inputs":
+            items.insert(self.variant % 2, ("matrix", np.eye(WIDTH, dtype=np.float32)))
+        return dict(items)
+
 
 def source(kind, folder):
     """What InferenceSession takes: bytes, or the path of a model with external weights."""
     if kind == "external":
         path = Path(folder, "external.onnx")
-        return path if path.exists() else save_with_external_weights(shifting(5), path)
+        return path if path.exists() else save_with_external_weights(serialized(kind), path)
+    return serialized(kind)
+
+
+def serialized(kind):
     return {
         "matmul": lambda: shifting(1, 2),
         "conv": lambda: convolution("Conv"),
         "conv_transpose": lambda: convolution("ConvTranspose"),
         "loop": loop,
+        "external": lambda: shifting(5),
+        "file": lambda: shifting(6),
+        "two_inputs": two_inputs,
+        "seeded": lambda: with_random_numbers(seed=7.0),
+        "unseeded": with_random_numbers,
     }[kind]()
 
 
@@ -84,6 +104,34 @@ def convolution(operator):
     node = helper.make_node(operator, ["x", "w"], ["y"])
     shape = ["batch", CHANNELS, "height", COLUMNS]
     return model([node], shape, [numpy_helper.from_array(FACTOR * identity, "w")])
+
+
+def two_inputs():
+    """Rolls every row by seven places, and multiplies the result by a second input."""
+    matrix = helper.make_tensor_value_info("matrix", TensorProto.FLOAT, [WIDTH, WIDTH])
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["t"]),
+        helper.make_node("MatMul", ["t", "matrix"], ["y"]),
+    ]
+    return model(nodes, ["rows", WIDTH], [shift_matrix("w", 7)], [matrix])
+
+
+def with_random_numbers(**seed):
+    """Rolls every row by four places on the GPU, and draws two numbers on the CPU.
+
+    The input's width is left open, so that a wrong one fails in the provider, midway through a run.
+    """
+    result = onnx.load_from_string(shifting(4))
+    graph = result.graph
+    graph.input[0].type.tensor_type.shape.dim[1].dim_param = "width"
+    if AMD == MIGRAPHX:  # It takes no node that reads strings.
+        graph.initializer.append(helper.make_tensor("like", TensorProto.STRING, [2], [b"", b""]))
+    else:  # ONNX Runtime leaves a node on the CPU if it reads nothing but a shape.
+        graph.node.append(helper.make_node("Shape", ["x"], ["like"]))
+    draw = helper.make_node("RandomUniformLike", ["like"], ["drawn"], dtype=1, **seed)
+    graph.node.append(draw)
+    graph.output.append(helper.make_tensor_value_info("drawn", TensorProto.FLOAT, [2]))
+    return result.SerializeToString()
 
 
 def loop():

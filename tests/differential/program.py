@@ -9,14 +9,22 @@ import numpy as np
 import onnxruntime
 
 from tests.differential import models
+from tests.differential.files import ModelFiles
+from tests.differential.locks import lock_wanted_by
 from tests.support import AMD, CPU
 
+# Each turns a good feed into the output names and the feed of a bad request.
 MISTAKES = {
-    "type": lambda x: (None, {"x": x.astype(np.float64)}),
-    "rank": lambda x: (None, {"x": x[None]}),
-    "no input": lambda x: (None, {}),
-    "extra input": lambda x: (None, {"x": x, "z": x}),
-    "output name": lambda x: (["z"], {"x": x}),
+    "type": lambda feed: (None, {**feed, "x": feed["x"].astype(np.float64)}),
+    "no array": lambda feed: (None, {**feed, "x": object()}),
+    "rank": lambda feed: (None, {**feed, "x": feed["x"][None]}),
+    "width": lambda feed: (None, {**feed, "x": feed["x"][..., 1:].copy()}),
+    "no input": lambda feed: (None, {}),
+    "extra input": lambda feed: (None, {**feed, "z": feed["x"]}),
+    "output name": lambda feed: (["z"], feed),
+    # ONNX Runtime quotes an unknown name in its error, which then reads like a library's failure.
+    "key like an error": lambda feed: (None, {**feed, "Failed to call function": feed["x"]}),
+    "output like an error": lambda feed: (["MIOPEN failure 2: out of memory"], feed),
 }
 
 
@@ -25,10 +33,12 @@ class Answer:
     shape: tuple[int, ...]
     dtype: str
     checksum: int
+    drawn: tuple[float, ...]  # the output of a random operator
 
     @classmethod
-    def of(cls, array):
-        return cls(array.shape, array.dtype.name, zlib.crc32(np.ascontiguousarray(array)))
+    def of(cls, array, drawn=()):
+        checksum = zlib.crc32(np.ascontiguousarray(array))
+        return cls(array.shape, array.dtype.name, checksum, tuple(map(float, drawn)))
 
 
 @dataclass(frozen=True)
@@ -37,13 +47,15 @@ class Error:
 
     kind: str
     text: str = field(compare=False)
+    classes: tuple[str, ...] = field(default=(), compare=False, repr=False)  # its own and its bases
 
 
 def outcome(function, *arguments):
     try:
         return function(*arguments)
     except Exception as error:
-        return Error(type(error).__name__, str(error))
+        classes = tuple(each.__name__ for each in type(error).__mro__)
+        return Error(classes[0], str(error), classes)
 
 
 class Program:
@@ -52,12 +64,16 @@ class Program:
     def __init__(self, session_class, folder):
         self._session_class, self._folder = session_class, folder
         self.sessions, self._kinds, self._bindings, self._values = {}, {}, {}, {}
+        self._files = {}
+        onnxruntime.set_seed(1)  # An operator with no seed of its own starts from this one.
 
     def create(self, name, kind, keywords):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 2  # stock's run_async needs a thread besides the caller's
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        source = models.source(kind, self._folder)
+        if kind in models.FILE_KINDS:
+            self._files[name] = ModelFiles(self._folder, name, kind)
+        source = self._files[name].model if kind in models.FILE_KINDS else models.serialized(kind)
         self.sessions[name] = self._session_class(source, options, [AMD, CPU], **keywords)
         self._kinds[name] = kind
         return self.describe(name)
@@ -68,15 +84,20 @@ class Program:
         return session.get_providers(), [(a.name, a.type, a.shape) for a in arguments]
 
     def run(self, name, x):
-        return Answer.of(*self.sessions[name].run(None, {"x": self._array(name, x)}))
+        return Answer.of(*self.sessions[name].run(None, self._feed(name, x)))
+
+    def with_a_lock_held(self, taker, step, *arguments):
+        with lock_wanted_by(taker):
+            return getattr(self, step)(*arguments)
 
     def run_wrongly(self, name, x, mistake):
-        return Answer.of(*self.sessions[name].run(*MISTAKES[mistake](self._array(name, x))))
+        return Answer.of(*self.sessions[name].run(*MISTAKES[mistake](self._feed(name, x))))
 
     def run_with_ort_values(self, name, x):
-        value = onnxruntime.OrtValue.ortvalue_from_numpy(self._array(name, x))
-        (output,) = self.sessions[name].run_with_ort_values(None, {"x": value})
-        return Answer.of(output.numpy())
+        wrap = onnxruntime.OrtValue.ortvalue_from_numpy
+        values = {key: wrap(array) for key, array in self._feed(name, x).items()}
+        outputs = self.sessions[name].run_with_ort_values(None, values)
+        return Answer.of(*(output.numpy() for output in outputs))
 
     def run_async(self, name, inputs):
         replies = queue.SimpleQueue()
@@ -84,7 +105,7 @@ class Program:
         def reply(outputs, index, problem):
             replies.put((index, Error("callback", problem) if problem else Answer.of(*outputs)))
 
-        feeds = [{"x": self._array(name, x)} for x in inputs]  # alive until all have replied
+        feeds = [self._feed(name, x) for x in inputs]  # alive until all have replied
         for index, feed in enumerate(feeds):
             self.sessions[name].run_async(None, feed, reply, index)
         outcomes = dict(replies.get() for _ in feeds)
@@ -101,7 +122,8 @@ class Program:
     def bind(self, name, x, output_device):
         if name not in self._bindings:
             self._bindings[name] = self.sessions[name].io_binding()
-        self._bindings[name].bind_cpu_input("x", self._array(name, x))
+        for key, array in self._feed(name, x).items():
+            self._bindings[name].bind_cpu_input(key, array)
         self._bindings[name].bind_output("y", output_device)
 
     def run_bound(self, name):
@@ -118,6 +140,9 @@ class Program:
     def set_providers(self, name, providers):
         self.sessions[name].set_providers(providers)
         return self.describe(name)
+
+    def change_file(self, name, how, of_weights):
+        return self._files[name].change(how, of_weights)
 
     def trim(self, name):
         self.sessions[name].trim()
@@ -141,5 +166,5 @@ class Program:
         for objects in (self._values, self._bindings, self.sessions):
             objects.clear()
 
-    def _array(self, name, x):
-        return x.array(self._kinds[name])
+    def _feed(self, name, x):
+        return x.feed(self._kinds[name])

@@ -8,19 +8,22 @@ import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
+from tests.differential import hangs
 from tests.differential.search import EDITION, Search
 
 
 def main(search, journal_path):
+    settings = Search.from_json(search)
+    # The programs of a model that is given as bytes are stored only in a folder that is named.
+    os.environ["ORTROCM_CACHE_DIR"] = os.path.join(os.environ["XDG_CACHE_HOME"], "ortrocm")
     with tempfile.TemporaryDirectory() as folder:
-        for start in range(Search.from_json(search).starts):
-            for file in Path(folder).iterdir():
-                file.unlink()
+        for start in range(settings.starts):
             command = [sys.executable, "-X", "faulthandler", "-m", "tests.differential.worker"]
             environment = {**os.environ, EDITION: str(start % 2)}
-            if status := subprocess.call([*command, search, journal_path, folder], env=environment):
+            worker = subprocess.Popen([*command, search, journal_path, folder], env=environment)
+            status = hangs.wait(worker, lambda: os.path.getsize(journal_path), settings.patience)
+            if status:
                 sys.exit(f"Start {start + 1} ended with status {status}.")
 
 

@@ -6,13 +6,14 @@ that fits by them must succeed. Cached memory is in none of them, since it can b
 
 from dataclasses import dataclass
 
+from tests.differential.models import RANDOM_KINDS
 from tests.simulator.hosts import MIB
 from tests.support import AMD, MIGRAPHX
 
 WEIGHTS = 4 * MIB  # a few KiB, in the driver's blocks of 2 MiB
 ROUNDING = 8 * MIB  # a run's tensors, in those blocks
 SEARCH = 32 * MIB  # the workspace that the ROCm provider offers MIOpen's algorithm search
-HEADROOM = 0.1  # the share of free memory that ortrocm leaves alone
+KEPT_SHARE = 0.1  # of free memory, for the programs that MIGraphX has compiled for other shapes
 
 
 def handle_count(kind):
@@ -22,7 +23,7 @@ def handle_count(kind):
     return 6 if kind == "loop" else 4  # two for the thread, and two for each graph's stream
 
 
-@dataclass
+@dataclass(eq=False)
 class Footprint:
     """What the program has asked of one session, as far as memory goes. Sizes are in bytes."""
 
@@ -33,6 +34,12 @@ class Footprint:
     largest: int = 0  # of all its inputs
     bound: int = 0  # the largest input of its present binding
     kept: int = 0  # the output that the program has kept
+    lost_file: str | None = None  # the one whose weights have been written over
+
+    @property
+    def must_stay(self):
+        """Whether it would not come back the same, if it were unloaded."""
+        return bool(self.lost_file) or self.kind in RANDOM_KINDS
 
     @property
     def tensors(self):
@@ -57,16 +64,28 @@ class Footprint:
             return ROUNDING + 8 * size  # scratch, and input and output in an arena that doubles
         return ROUNDING + 4 * size + SEARCH * self.kind.startswith("conv")
 
+    @property
+    def with_caches(self):
+        """The most that it may hold while idle, if nothing asks it to give memory back."""
+        arena = 12 * self.largest  # ONNX Runtime's doubles as it grows
+        most = self.at_rest + self.threads * (self.working(self.largest) + arena)
+        return max(most, self.limit or 0)
+
     def may_pass_limit(self, size):
         """Other threads are no excuse: runs that each fit alone must all succeed."""
         return bool(self.limit) and self.handles + self.tensors + self.working(size) > self.limit
 
 
-def may_fill_gpu(room, footprints, runs):
-    """`room` is what other programs leave; `runs` are the (footprint, size) that overlap."""
-    # An idle model must be unloaded. Only values on the GPU may keep some of its memory.
+def need(footprints, runs, *, for_all=False):
+    """The room in which the (footprint, size) `runs` that overlap must succeed.
+
+    Idle models must be unloaded for them where that is possible, unless it is the room `for_all`.
+    """
     running = [footprint for footprint, _ in runs]
-    staying = (f for f in footprints if f.bound or f.kept or any(f is r for r in running))
-    need = sum(footprint.at_rest for footprint in staying)
-    need += sum(footprint.working(size) for footprint, size in runs)
-    return need > room * (1 - HEADROOM)
+    staying = (f for f in footprints if for_all or f.must_stay or f.bound or f.kept or f in running)
+    return sum(f.at_rest for f in staying) + sum(f.working(size) for f, size in runs)
+
+
+def left_for_others(room, footprints):
+    """What another process must be able to take, when no model is running."""
+    return int(room * (1 - KEPT_SHARE)) - sum(footprint.with_caches for footprint in footprints)

@@ -31,6 +31,8 @@ class Search:
     hazards: Sequence[str]
     shrink: bool = False
     starts: int = 1
+    scripts: Sequence[str] = ()  # fixed programs, which then take the place of the random ones
+    patience: float = 20  # the seconds for which a step may sleep before it counts as a hang
 
     @classmethod
     def from_json(cls, text):
@@ -38,6 +40,8 @@ class Search:
 
     @property
     def replay(self):
+        if self.scripts:
+            return f"python -m tests.differential.soak --scripts {' '.join(self.scripts)}"
         return (
             f"python -m tests.differential.soak --seed {self.seed} --examples {self.examples} "
             f"--starts {self.starts} --hazards {' '.join(self.hazards)}"

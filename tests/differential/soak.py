@@ -9,6 +9,7 @@ import sys
 import time
 
 from tests.differential.machine import HAZARDS
+from tests.differential.scripts import SCRIPTS
 from tests.differential.search import Search
 from tests.simulator import launch
 from tests.simulator.build import distribution
@@ -20,13 +21,16 @@ def parse_arguments():
     parser.add_argument("--seed", type=int, help="replay this seed, and no other")
     parser.add_argument("--examples", type=int, default=50, help="programs for each seed")
     parser.add_argument(
-        "--hazards", nargs="*", choices=HAZARDS, default=HAZARDS, help="how memory may run short"
+        "--hazards", nargs="*", choices=HAZARDS, default=HAZARDS, help="what programs may meet"
     )
     parser.add_argument(
         "--starts",
         type=int,
         default=1 if distribution() == "rocm" else 3,
         help="processes for each seed, on one compile cache; the weights change between them",
+    )
+    parser.add_argument(
+        "--scripts", nargs="+", choices=SCRIPTS, default=(), help="run these fixed programs instead"
     )
     parser.add_argument("--shrink", action="store_true", help="shorten a program that fails")
     parser.add_argument("--keep-going", action="store_true", help="go on after a failure")
@@ -40,6 +44,14 @@ def new_seeds(minutes):
         yield secrets.randbits(32)
 
 
+def searches(arguments):
+    if arguments.scripts:
+        return [Search(0, 0, HAZARDS, scripts=arguments.scripts)]
+    seeds = new_seeds(arguments.minutes) if arguments.seed is None else [arguments.seed]
+    settings = arguments.examples, arguments.hazards, arguments.shrink, arguments.starts
+    return (Search(seed, *settings) for seed in seeds)
+
+
 def main():
     arguments = parse_arguments()
     if reason := launch.unavailable():
@@ -47,12 +59,10 @@ def main():
     if distribution() == "cpu":
         sys.exit("Cannot run: this needs onnxruntime-rocm, onnxruntime-migraphx or the plugin")
     reports = []
-    for seed in new_seeds(arguments.minutes) if arguments.seed is None else [arguments.seed]:
-        search = Search(
-            seed, arguments.examples, arguments.hazards, arguments.shrink, arguments.starts
-        )
-        print(f"Seed {seed}: {search.replay}", flush=True)
+    for search in searches(arguments):
+        print(search.replay, flush=True)
         reports.append(search.run(enter_host=True))
+        print(f"  {reports[-1].examples} programs, {reports[-1].steps} steps", flush=True)
         if failure := reports[-1].failure:
             print(failure, flush=True)
             if not arguments.keep_going:
@@ -60,7 +70,7 @@ def main():
     failures = sum(bool(report.failure) for report in reports)
     print(
         f"{distribution()}: {failures} of {len(reports)} seeds failed, "
-        f"in {sum(report.examples for report in reports)} examples "
+        f"in {sum(report.examples for report in reports)} programs "
         f"and {sum(report.steps for report in reports)} steps."
     )
     return 1 if failures else 0

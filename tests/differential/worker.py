@@ -1,5 +1,6 @@
 """The process that runs a search. `search.py` starts it, since a fault may hang or end it."""
 
+import faulthandler
 import logging
 import sys
 import warnings
@@ -10,9 +11,11 @@ from hypothesis import HealthCheck, Phase
 from hypothesis.stateful import run_state_machine_as_test
 
 from tests.differential.comparison import Comparison
+from tests.differential.hangs import SHOW_THREADS
 from tests.differential.machine import Programs
 from tests.differential.models import Input
 from tests.differential.room import Footprint
+from tests.differential.scripts import SCRIPTS
 from tests.differential.search import NEW_EXAMPLE, Search
 from tests.differential.stock import stock_program
 from tests.simulator.driver import Driver
@@ -51,6 +54,13 @@ def explore(search, journal, stock, folder):
         machine = Programs if search.shrink else ProgramsUntilFailure
         return machine(Comparison(driver, stock, folder, journal), search.hazards)
 
+    if search.scripts:
+        for name in search.scripts:
+            program = new_example()
+            SCRIPTS[name](program)
+            program.teardown()
+        return
+
     settings = hypothesis.settings(
         max_examples=search.examples,
         stateful_step_count=STEPS,
@@ -67,7 +77,9 @@ def explore(search, journal, stock, folder):
 def main(search, journal_path, folder):
     warnings.simplefilter("error")
     warnings.filterwarnings("ignore", "Models are being loaded over and over")
-    logging.getLogger("ortrocm").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "unload_after has no effect")
+    logging.getLogger("ortrocm").addHandler(logging.NullHandler())
+    faulthandler.register(SHOW_THREADS)
     onnxruntime.set_default_logger_severity(4)
     with (
         open(journal_path, "a", buffering=1) as file,
