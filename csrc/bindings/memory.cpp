@@ -98,6 +98,10 @@ void bind_gpu(py::module_& module) {
 }
 
 void bind_account(py::module_& module) {
+  module.def("restart_peak", [] {
+    Lock lock;
+    return memory::restart_peak();
+  });
   py::class_<Account, std::shared_ptr<Account>>(module, "Account")
       .def(py::init([](std::optional<uint64_t> limit, bool has_booking) {
         auto account = std::make_shared<Account>();

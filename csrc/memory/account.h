@@ -70,4 +70,7 @@ struct Account {
   void set_held(uint64_t bytes);
 };
 
+// The most that all accounts have held together since the last call. Hold the lock.
+uint64_t restart_peak();
+
 }  // namespace ortrocm::memory

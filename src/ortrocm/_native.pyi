@@ -85,6 +85,8 @@ class Account:
     def __init__(self, limit: int | None, has_booking: bool, /) -> None: ...
     def leave_room(self, largest_headroom: int, share: float, bookings: Bookings, /) -> None: ...
 
+def restart_peak() -> int: ...  # the most that all accounts have held since the last call
+
 class LedgerFile:
     def __init__(
         self, folder: bytes, is_private: bool, stem: str, suffix: str, content: bytes, /

@@ -24,6 +24,7 @@ class Entry(Protocol):
     def busy(self) -> bool: ...
 
     last_used: float
+    record: "Record"
 
     def trim_if_idle(self) -> None: ...
 
@@ -43,6 +44,7 @@ class Record:
     def __init__(self, serial: int, entry: Entry) -> None:
         account = entry.account
         self.serial, self.device_index = serial, account.device.index
+        self.device, self.counted = account.device, account.guarded
         self._holding = account.admission.holding
         cap, booked = account.cap or 0, account.admission.booked
         self._row = Row(serial, cap, booked, counted=account.guarded, name=entry.model_name)
@@ -62,6 +64,7 @@ class Record:
 _PUBLISHED = ("loaded", "shortages", "unloads", "compiles")
 
 cpu_fallbacks = Tally()
+_recordings: dict[int, list[Record]] = {}
 _serial_numbers = itertools.count(1)
 _entries: "dict[int, weakref.WeakValueDictionary[int, Entry]]" = {}  # by device index, then serial
 
@@ -70,7 +73,20 @@ def add(entry: Entry) -> Record:
     record = Record(next(_serial_numbers), entry)
     on_device = _entries.setdefault(record.device_index, weakref.WeakValueDictionary())
     on_device[record.serial] = entry
+    for recording in _recordings.copy().values():
+        recording.append(record)
     return record
+
+
+def start_recording() -> list[Record]:
+    """A list that gets each new session's record, which stays readable after the session ends."""
+    recording: list[Record] = []
+    _recordings[id(recording)] = recording
+    return recording
+
+
+def stop_recording(recording: list[Record]) -> None:
+    del _recordings[id(recording)]
 
 
 def remove(record: Record) -> None:

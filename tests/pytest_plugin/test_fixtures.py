@@ -1,37 +1,12 @@
-"""The plugin, in users' suites of their own."""
+"""The marker and the fixtures, in users' suites of their own."""
 
 import json
-import os
-import re
-import sys
 import textwrap
-from pathlib import Path
-
-import pytest
 
 from ortrocm.sizes import GIB
+from tests.pytest_plugin.conftest import MODELS
 from tests.sharing.workers import claim_files
-from tests.support import NO_GUARD, amd_builds, builds, host, run
-
-HEAD = f"""
-import json, os, sys, time, pathlib, pytest
-sys.path.append({str(Path(__file__).parents[1])!r})
-"""
-MODELS = "import ortrocm\nfrom tests.models import chain, mebibytes\n"
-
-
-@pytest.fixture
-def suite(tmp_path):
-    def outcomes(code, *options, imports="", **env):
-        """Each test's worst outcome, and pytest's output."""
-        (tmp_path / "test_user.py").write_text(HEAD + imports + textwrap.dedent(code))
-        env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "", **env}
-        command = (sys.executable, "-m", "pytest", "-vrs", "--strict-markers", *options)
-        output = run(*command, cwd=tmp_path, env=env).stdout
-        return dict(re.findall(r"::test_(\S+) ([A-Z]+)", output)), output
-
-    return outcomes
-
+from tests.support import NO_GUARD, amd_builds, builds, host
 
 MARKED = """
     @pytest.mark.rocm
