@@ -22,7 +22,7 @@ class Backend:
 
     def __init__(self, model=ENCODER):
         self.session, self.ran, self.proofs, self.fails = on_cpu(model), [], 0, lambda shape: False
-        self.padder = Padder(lambda: self._prove(model), self)
+        self.padder = Padder(lambda: self._prove(model))
 
     def _prove(self, model):
         self.proofs += 1
@@ -68,8 +68,8 @@ def test_later_feeds_use_the_first_program_or_one_from_the_ladder():
 
     assert backend.shapes_run_for((2, 4)) == [(3, 5)]
     assert backend.shapes_run_for((7, 5)) == [(3, 5)] * 3
-    assert backend.shapes_run_for((9, 6)) == [(8, 128)] * 2
-    assert backend.shapes_run_for((1, 129)) == [(8, 512)]
+    assert backend.shapes_run_for((9, 6)) == [(4, 128)] * 3
+    assert backend.shapes_run_for((2, 129)) == [(1, 512)] * 2
     assert backend.shapes_run_for((3, 5)) == [(3, 5)]
     assert (backend.proofs, backend.padder.padded_runs) == (1, 4)
 
@@ -252,12 +252,13 @@ def test_a_tighter_program_is_compiled_once_it_would_have_saved_a_compile():
 
 
 def test_a_batch_that_would_take_too_many_chunks_earns_its_program_at_once():
-    assert replay(Choice([ROWS, TOKENS]), [(1, 9), (100_000, 9)])[1] == (100_000, 9)
+    assert replay(Choice([ROWS, TOKENS]), [(1, 9), (10**6, 9)])[1] == (10**6, 9)
 
 
 def test_a_loaded_program_beats_a_tighter_one_until_that_has_cost_a_load():
     choice = Choice([ROWS, TOKENS])
-    replay(choice, [(8, 128), (8, 512)])
+    for program in ((8, 128), (8, 512)):
+        choice.note_run(program, 1e-5 * program[0] * program[1])
 
     chosen = replay(choice, [(8, 100)] * 40, is_loaded=lambda program: program == (8, 512))
 

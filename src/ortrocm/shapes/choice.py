@@ -9,7 +9,7 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -17,10 +17,12 @@ import numpy
 Program = tuple[int, ...]  # A size for each axis that is padded.
 
 MOST_PROGRAMS = 8
-ROWS_IN_A_CHUNK = 8
+# A chunk from the ladder has about this many elements along the padded axes, such as 4 rows of 128
+# tokens. Small chunks waste few rows, and a stream of large batches soon earns larger ones.
+_CHUNK = 512
 _BATCH_LADDER = (8, 32, 128, 512, 2048)
 _LENGTH_LADDER = (128, 512, 2048, 8192, 32768)
-_LAUNCH_SECONDS = 0.0005  # This is assumed to be what a run costs before it does any work.
+_LAUNCH_SECONDS = 0.0001  # No run is taken to cost less than this, however small it is.
 _MOST_REMEMBERED, _MOST_TALLIED, _MOST_CANDIDATES = 64, 4096, 64
 
 
@@ -39,8 +41,6 @@ class Scale(NamedTuple):
     splits: bool  # This holds for one axis at most.
 
     def rung(self, size: int) -> int:
-        if self.splits:
-            return 1 if size == 1 else ROWS_IN_A_CHUNK
         rung = self._ladder[0]
         while rung < size:
             rung *= 4
@@ -60,8 +60,12 @@ class Scale(NamedTuple):
         return _BATCH_LADDER if self.is_batch else _LENGTH_LADDER
 
 
-def ladder_program(scales: Sequence[Scale], sizes: Iterable[int]) -> Program:
-    return tuple(map(Scale.rung, scales, sizes))
+def ladder_program(scales: Sequence[Scale], sizes: Program) -> Program:
+    pairs = list(zip(scales, sizes, strict=True))
+    rows = max(
+        _CHUNK // math.prod(scale.rung(size) for scale, size in pairs if not scale.splits), 1
+    )
+    return tuple((rows if size > 1 else 1) if s.splits else s.rung(size) for s, size in pairs)
 
 
 class Choice:

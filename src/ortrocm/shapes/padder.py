@@ -19,16 +19,12 @@ log = logging.getLogger(__name__)
 _MOST_GROUPS = 1024
 
 
-class Programs(Protocol):
-    """What the padder may ask of the steps behind it."""
+class Runner(Protocol):
+    """The steps behind the padder."""
 
     def is_loaded(self, shapes: Shapes) -> bool: ...
 
     def prices(self) -> Prices: ...
-
-
-class Runner(Protocol):
-    """The steps behind the padder."""
 
     def run_exact(self, output_names: Any, feed: Feed, run_options: Any) -> Any: ...
 
@@ -50,9 +46,9 @@ class _Group(NamedTuple):
 
 
 class Padder:
-    def __init__(self, prove: Callable[[], Proof], programs: Programs) -> None:
+    def __init__(self, prove: Callable[[], Proof]) -> None:
         """`prove` is called at most once, when a second shape comes."""
-        self._prove, self._programs = prove, programs
+        self._prove = prove
         self.proof: Proof | None = None
         self.padded_runs = 0
         self._first: Shapes | None = None
@@ -85,16 +81,18 @@ class Padder:
 
     def covers_for(self, all_shapes: Iterable[Shapes]) -> list[Shapes]:
         """The programs from the ladder that a session may want for such feeds, in any order."""
-        proof, wanted = self._proved(), dict[_Group, set[Program]]()
+        proof, peaks = self._proved(), dict[_Group, set[Program]]()
         for sizes in filter(None, (chunks.open_sizes(proof, shapes) for shapes in all_shapes)):
             group = _group(proof, sizes)
+            new, known = group.program(sizes), peaks.setdefault(group, set())
+            known.update([new, *(tuple(map(max, new, other)) for other in known)])
+        covers: list[Shapes] = []
+        for group, known in peaks.items():
             scales = _scales(proof, group)
             if not all(scale.splits for scale in scales):  # Otherwise any program covers any feed.
-                new = ladder_program(scales, group.program(sizes))
-                known = wanted.setdefault(group, set())
-                known.update([new, *(tuple(map(max, new, other)) for other in known)])
-        pairs = ((group, program) for group in wanted for program in sorted(wanted[group]))
-        return [chunks.input_shapes(proof, group.sizes(program)) for group, program in pairs]
+                programs = sorted({ladder_program(scales, peak) for peak in known})
+                covers += [chunks.input_shapes(proof, group.sizes(each)) for each in programs]
+        return covers
 
     def _run_first(
         self, runner: Runner, output_names: Any, feed: Feed, run_options: Any, shapes: Shapes
@@ -134,11 +132,11 @@ class Padder:
         proof, exact = self._proved(), group.program(sizes)
 
         def is_loaded(program: Program) -> bool:
-            return self._programs.is_loaded(chunks.input_shapes(proof, group.sizes(program)))
+            return runner.is_loaded(chunks.input_shapes(proof, group.sizes(program)))
 
         with self._lock:
             choice = self._choice(group)
-            program = choice.choose(exact, is_loaded, self._programs.prices())
+            program = choice.choose(exact, is_loaded, runner.prices())
         try:
             outputs, seconds = self._run_on(runner, names, feed, run_options, sizes, group, program)
         except PaddingFailed as error:
