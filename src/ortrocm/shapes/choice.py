@@ -62,9 +62,8 @@ class Scale(NamedTuple):
 
 def ladder_program(scales: Sequence[Scale], sizes: Program) -> Program:
     pairs = list(zip(scales, sizes, strict=True))
-    rows = max(
-        _CHUNK // math.prod(scale.rung(size) for scale, size in pairs if not scale.splits), 1
-    )
+    row = math.prod(scale.rung(size) for scale, size in pairs if not scale.splits)
+    rows = max(_CHUNK // row, 1)
     return tuple((rows if size > 1 else 1) if s.splits else s.rung(size) for s, size in pairs)
 
 
