@@ -6,6 +6,7 @@
 #include "../hooks/current_call.h"
 #include "background.h"
 #include "bindings.h"
+#include "own_python.h"
 
 namespace ortrocm {
 namespace {
@@ -74,6 +75,8 @@ bool HipDriver::evict(uint64_t bytes) {
   };
   auto outcome = std::make_shared<Outcome>();
   auto job = [this, bytes, outcome] {
+    hooks::Scoped for_caller(works_for_another_thread, true);
+    CollectorPause no_finalizers;
     bool evicted = evictor && evictor(bytes);
     std::lock_guard lock(outcome->mutex);
     outcome->evicted = evicted;

@@ -1,6 +1,9 @@
+#include "../hooks/current_call.h"
 #include "../hooks/hip_hooks.h"
+#include "../hooks/variables.h"
 #include "bindings.h"
 #include "migraphx.h"
+#include "own_python.h"
 
 namespace ortrocm {
 
@@ -20,6 +23,13 @@ void bind_hooks(py::module_& module) {
         return install(hip, std::move(setup));
       },
       WithoutGil());
+  module.def("hook_getenv", hook_getenv, WithoutGil());
+  module.def("call_with_variables", [](const Variables& variables, py::handle function) {
+    Scoped shown(shown_variables, &variables);
+    return function();
+  });
+  module.def("works_for_another_thread", [] { return works_for_another_thread; });
+  module.def("is_in_provider", [] { return current_call != nullptr; });
   bind_migraphx(module);
 }
 

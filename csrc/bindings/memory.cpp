@@ -3,7 +3,9 @@
 #include "../memory/gpu.h"
 #include "../query/bookings.h"
 #include "bindings.h"
+#include "deferred_signals.h"
 #include "hip_driver.h"
+#include "migraphx.h"
 
 namespace ortrocm {
 namespace {
@@ -13,6 +15,8 @@ using memory::Account, memory::Budget, memory::Call, memory::Gpu, memory::kUnlim
 
 // Raised in place of a call's result or error, when neither can be trusted.
 PyObject* untrusted = nullptr;
+// Raised in place of a call that would enter a provider from within itself.
+PyObject* reentered = nullptr;
 
 [[noreturn]] void raise_untrusted(const Call& call, py::object cause) {
   Lock lock;
@@ -27,26 +31,43 @@ PyObject* untrusted = nullptr;
   throw py::error_already_set();
 }
 
+// Every failure of MIGraphX has the same text, and so can any error that quotes the caller's input.
+void report_failed_step(Model& model, py::handle error) {
+  Lock lock;
+  auto step = std::exchange(model.failed_step, std::nullopt);
+  lock.unlock();
+  if (step) error.attr("_failed_step") = static_cast<int>(*step);
+}
+
 // Calls the function with this thread's allocations charged to the model.
 py::object perform(Call& call, py::handle function, const py::tuple& arguments, bool synchronises) {
   Gpu& gpu = call.model->gpu;
   auto& driver = static_cast<HipDriver&>(gpu.driver());
   // MIGraphX allocates on the thread's current GPU, and its provider does not set that.
   Hip::OnDevice device(driver.hip, driver.ordinal);
+  if (hooks::current_call && is_advising_on(*call.model)) {
+    PyErr_SetNone(reentered);
+    throw py::error_already_set();
+  }
   if (!gpu.begin(call, hooks::current_call)) raise_untrusted(call, py::none());
   PyObject* returned;
+  DeferredSignals signals;
   {
+    hooks::Scoped deferring(DeferredSignals::current, &signals);
     hooks::Scoped scope(hooks::current_call, &call);
     returned = PyObject_Call(function.ptr(), arguments.ptr(), nullptr);
   }
   if (returned) {
     auto result = py::reinterpret_steal<py::object>(returned);
     bool trusted = gpu.end(call, false, synchronises || call.upload.second);
+    signals.end();
     if (!trusted) raise_untrusted(call, py::none());
     return result;
   }
   py::error_already_set error;
+  report_failed_step(*call.model, error.value());
   bool trusted = gpu.end(call, true, false);
+  signals.end();
   if (trusted || !error.matches(PyExc_Exception)) throw error;
   driver.hip.clear_error();
   raise_untrusted(call, error.value());
@@ -115,6 +136,8 @@ void bind_account(py::module_& module) {
            })
       .def_property_readonly("held", locked<Account>([](auto& a) { return a.held; }))
       .def_property_readonly("in_use", locked<Account>([](auto& a) { return a.held - a.idle; }))
+      .def_property_readonly("has_answered",
+                             locked<Account>([](auto& a) { return a.largest_run.has_value(); }))
       .def_property_readonly("peak", locked<Account>([](auto& a) { return a.peak; }));
 
   py::class_<Refusal> refusal(module, "Refusal");
@@ -172,6 +195,8 @@ void bind_model(py::module_& module) {
 void bind_memory(py::module_& module) {
   untrusted = PyErr_NewException("ortrocm._native.Untrusted", nullptr, nullptr);
   module.attr("Untrusted") = py::handle(untrusted);
+  reentered = PyErr_NewException("ortrocm._native.Reentered", nullptr, nullptr);
+  module.attr("Reentered") = py::handle(reentered);
   bind_account(module);
   bind_gpu(module);
   bind_model(module);

@@ -1,15 +1,21 @@
 // Makes a Python function the adviser of the MIGraphX hooks.
 //
-// It runs on a thread of its own. On the main thread Python would run signal handlers between its
-// statements, in the midst of the provider: Ctrl-C would leave a program half made, and a handler
-// that ran the session would destroy it. This way signals wait for the call's end, as on stock.
+// It runs on the provider's own thread, which is the caller's, so a log handler finds the locks
+// that it would find on stock. MIGraphX's long steps run on a native thread meanwhile, so that the
+// adviser can tell the user and other processes that they are still under way.
 #include "migraphx.h"
 
 #include <unistd.h>
 
-#include "../hooks/errands.h"
+#include <future>
+#include <thread>
+
+#include "../hooks/current_call.h"
 #include "../hooks/kept_program.h"
 #include "../hooks/loaded_library.h"
+#include "deferred_signals.h"
+#include "hip_driver.h"
+#include "own_python.h"
 
 namespace ortrocm {
 namespace {
@@ -39,12 +45,12 @@ void releasing_gil(Work work) {
 
 struct Consultation {
   Request& request;
-  hooks::Errands errands = {};
-  std::future<int> errand = {};
+  std::optional<CollectorPause> no_finalizers = {};
+  std::future<int> step = {};
 
   // A failed load leaves the parsed program, which can still be compiled.
   void start_load(std::string path) {
-    errand = errands.post([&request = request, path] {
+    start([&request = request, path] {
       int status = request.load(path);
       if (status == hooks::migraphx::kSuccess) request.status = status;
       return status;
@@ -52,38 +58,77 @@ struct Consultation {
   }
 
   void start_compile() {
-    errand = errands.post([&request = request] { return *(request.status = request.compile()); });
+    start([&request = request] { return *(request.status = request.compile()); });
   }
 
   void start_save(std::string path) {
-    errand = errands.post([&request = request, path] { return request.save(path); });
+    start([&request = request, path] { return request.save(path); });
   }
 
   // Whether what was started has succeeded; nothing if it is still under way.
   std::optional<bool> wait(double seconds) {
-    auto state = std::future_status::timeout;
-    releasing_gil([&] { state = errand.wait_for(std::chrono::duration<double>(seconds)); });
-    if (state != std::future_status::ready) return std::nullopt;
-    return errand.get() == hooks::migraphx::kSuccess;
+    std::optional<bool> succeeded;
+    idle([&] {
+      if (step.wait_for(std::chrono::duration<double>(seconds)) != std::future_status::timeout)
+        succeeded = step.get() == hooks::migraphx::kSuccess;
+    });
+    return succeeded;
+  }
+
+  // gevent's time.sleep would switch to another greenlet, and move the provider's stack away.
+  void sleep(double seconds) {
+    idle([&] { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); });
+  }
+
+ private:
+  // Where the process may have no more threads, `wait` does the work itself.
+  void start(std::function<int()> work) {
+    step = std::async(std::launch::async | std::launch::deferred, [&request = request, work] {
+      auto& driver = static_cast<HipDriver&>(request.call.model->gpu.driver());
+      Hip::OnDevice device(driver.hip, request.device);
+      hooks::Scoped in_call(hooks::current_call, &request.call);
+      return work();
+    });
+  }
+
+  // The collector is the whole process's, so it must not stay off through a compile.
+  template <class Work>
+  void idle(Work work) {
+    no_finalizers.reset();
+    releasing_gil(work);
+    no_finalizers.emplace();
   }
 };
 
 PyObject* python_adviser = nullptr;  // never released
+thread_local std::vector<const memory::Model*> advised_models;
+
+void advise(Consultation& consultation) {
+  // Under ORT_PARALLEL the provider's thread is one of ONNX Runtime's, and the caller waits for it.
+  bool is_worker = consultation.request.call.kind == memory::Call::kWorker;
+  hooks::Scoped for_caller(works_for_another_thread, is_worker);
+  advised_models.push_back(consultation.request.call.model.get());
+  consultation.no_finalizers.emplace();
+  if (DeferredSignals::current) DeferredSignals::current->begin();
+  PyObject* argument = py::cast(&consultation, py::return_value_policy::reference).release().ptr();
+  PyObject* result = PyObject_CallOneArg(python_adviser, argument);
+  if (!result) PyErr_WriteUnraisable(python_adviser);
+  Py_XDECREF(result);
+  Py_DECREF(argument);
+  consultation.no_finalizers.reset();
+  advised_models.pop_back();
+}
 
 void consult_python(Request& request) {
   if (!Py_IsInitialized()) return;
   Consultation consultation{request};
-  auto advise = [&] {
+  parking_at_exit([&] {
     PyGILState_STATE state = PyGILState_Ensure();
-    PyObject* argument =
-        py::cast(&consultation, py::return_value_policy::reference).release().ptr();
-    PyObject* result = PyObject_CallOneArg(python_adviser, argument);
-    if (!result) PyErr_WriteUnraisable(python_adviser);
-    Py_XDECREF(result);
-    Py_DECREF(argument);
+    advise(consultation);
     PyGILState_Release(state);
-  };
-  releasing_gil([&] { consultation.errands.serve([&] { parking_at_exit(advise); }); });
+  });
+  // An error in the adviser may have left a step running, and dropping that waits for it.
+  if (consultation.step.valid()) releasing_gil([&] { consultation.step = {}; });
 }
 
 // Names and paths need not be UTF-8.
@@ -144,12 +189,18 @@ void bind_request(py::module_& module) {
       .def("start_load", &Consultation::start_load)
       .def("start_compile", &Consultation::start_compile)
       .def("start_save", &Consultation::start_save)
-      .def("wait", &Consultation::wait);
+      .def("wait", &Consultation::wait)
+      .def("sleep", &Consultation::sleep);
 }
 
 }  // namespace
 
+bool is_advising_on(const memory::Model& model) {
+  return std::count(advised_models.begin(), advised_models.end(), &model) > 0;
+}
+
 void bind_migraphx(py::module_& module) {
+  py::module_::import("_signal");  // for DeferredSignals
   bind_request(module);
   module.def("install_migraphx_hooks",
              [](const std::string& library, const Hip& hip, py::handle adviser) {

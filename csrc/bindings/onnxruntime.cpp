@@ -125,6 +125,17 @@ void bind_onnxruntime(py::module_& module) {
         call(ort_api::kHasSessionConfigEntry, wrapped_by<SessionOptions>(options), key, &found));
     return found != 0;
   });
+  module.def("config_keys", [](py::handle options) {
+    ort_api::KeyValuePairs* entries = nullptr;
+    ort_api::check(
+        call(ort_api::kGetSessionConfigEntries, wrapped_by<SessionOptions>(options), &entries));
+    const char *const *keys = nullptr, *const *values = nullptr;
+    size_t count = 0;
+    call(ort_api::kGetKeyValuePairs, entries, &keys, &values, &count);
+    std::vector<std::string> copies(keys, keys + count);
+    call(ort_api::kReleaseKeyValuePairs, entries);
+    return copies;
+  });
   module.def("prepare_to_copy_options", hooks::prepare_placement, WithoutGil());
   // The Python module's object begins with the C API's, and has members of its own after it
   // (PySessionOptions; a mutex in 1.32). So the clone is made in place of that beginning in

@@ -22,6 +22,13 @@ void* work(void* data) {
 
 }  // namespace
 
+int record_failure(int status, memory::Step step) {
+  if (status == 0 || !current_call) return status;
+  memory::Lock lock;
+  current_call->model->failed_step = step;
+  return status;
+}
+
 int create_worker_thread(pthread_t* thread, const pthread_attr_t* attributes, void* (*start)(void*),
                          void* argument) {
   if (!current_call) return pthread_create(thread, attributes, start, argument);

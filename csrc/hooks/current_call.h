@@ -28,6 +28,9 @@ class Scoped {
   T outer_;
 };
 
+// Returns a library's status. If that is a failure, it is recorded on the current call's model.
+int record_failure(int status, memory::Step step);
+
 // pthread_create, for threads that work for their creator's model all their life.
 int create_worker_thread(pthread_t* thread, const pthread_attr_t* attributes, void* (*start)(void*),
                          void* argument);

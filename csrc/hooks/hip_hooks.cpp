@@ -8,6 +8,7 @@
 #include "current_call.h"
 #include "loaded_library.h"
 #include "mapped_file.h"
+#include "search_hooks.h"
 
 namespace ortrocm::hooks {
 namespace {
@@ -184,6 +185,7 @@ bool hook(const LoadedLibrary& library) {
   library.redirect("hipFree", address(real().free), address(hooked_free));
   library.redirect("hipHostMalloc", address(real().host_malloc), address(hooked_host_malloc));
   if (kind == LibraryKind::kProvider) {
+    hook_algorithm_searches(library);
     library.redirect("hipMemcpy", address(real().memcpy), address(hooked_memcpy));
     library.redirect("hipMemcpyAsync", address(real().memcpy_async), address(hooked_memcpy_async));
     library.redirect("hipMemcpyWithStream", address(real().memcpy_with_stream),

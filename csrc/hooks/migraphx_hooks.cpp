@@ -11,7 +11,7 @@
 namespace ortrocm::hooks::migraphx {
 namespace {
 
-using memory::Lock;
+using memory::Lock, memory::Step;
 
 // A function of MIGraphX, less the prefix of its name. Its address is set before it is hooked.
 struct Function {
@@ -232,6 +232,18 @@ Hook hook(const char* name) {
   return {behind<replacement>, reinterpret_cast<void*>(replacement)};
 }
 
+template <memory::Step step, auto replacement, class... Arguments>
+void* recording(int (*)(Arguments...)) {
+  return reinterpret_cast<void*>(
+      +[](Arguments... arguments) { return record_failure(replacement(arguments...), step); });
+}
+
+// A hook whose failures are recorded on the model, as those of this step.
+template <memory::Step step, auto replacement>
+Hook hook(const char* name) {
+  return {hook<replacement>(name).real, recording<step, replacement>(replacement)};
+}
+
 const std::vector<Hook>& all_hooks() {
   static const auto& all = *new std::vector<Hook>{
       {create_file_options, nullptr},
@@ -255,16 +267,16 @@ const std::vector<Hook>& all_hooks() {
       hook<destroy_program>("program_destroy"),
       hook<use_program<0>>("program_get_parameter_shapes"),
       hook<use_program<1>>("program_get_output_shapes"),
-      hook<use_program<0, void*>>("program_run"),
-      hook<use_program<0, void*, void*, const char*>>("program_run_async"),
-      hook<quantize<0>>("quantize_fp16"),
-      hook<quantize<1>>("quantize_bf16"),
-      hook<quantize<0, void*, void*>>("quantize_int8"),
-      hook<quantize<1, void*, void*>>("quantize_fp8"),
+      hook<Step::kRun, use_program<0, void*>>("program_run"),
+      hook<Step::kRun, use_program<0, void*, void*, const char*>>("program_run_async"),
+      hook<Step::kCompile, quantize<0>>("quantize_fp16"),
+      hook<Step::kCompile, quantize<1>>("quantize_bf16"),
+      hook<Step::kCompile, quantize<0, void*, void*>>("quantize_int8"),
+      hook<Step::kCompile, quantize<1, void*, void*>>("quantize_fp8"),
       hook<load_file>("load"),
       hook<save_file>("save"),
-      hook<compile>("program_compile"),
-      hook<parse>("parse_onnx_buffer"),
+      hook<Step::kCompile, compile>("program_compile"),
+      hook<Step::kCompile, parse>("parse_onnx_buffer"),
   };
   return all;
 }

@@ -52,7 +52,7 @@ struct Request {
   Options options = {};
 
   // kCompile: the adviser may take these steps. If it leaves no status, the program is compiled.
-  // They run on the provider's thread, which has its GPU and its account.
+  // The thread that takes them must be in `call`, and have `device` as its current GPU.
   std::function<int()> compile = {};
   std::optional<int> status = {};
   int load(const std::string& path);

@@ -13,6 +13,13 @@ namespace ortrocm::memory {
 class Gpu;
 struct Call;
 
+// A step of a vendor's library whose failure matters beyond the run that it ends.
+enum class Step {
+  kCompile,  // MIGraphX parses, quantises or compiles
+  kRun,      // MIGraphX runs a program
+  kSearch,   // MIOpen looks for a convolution's algorithm
+};
+
 // One native session, as its allocations see it.
 struct Model {
   Gpu& gpu;
@@ -25,6 +32,8 @@ struct Model {
   std::optional<Refusal> failure = {};
   // Calls in which a library was refused. It may yet recover: the arena asks again for less.
   std::vector<Call*> doubts = {};
+
+  std::optional<Step> failed_step = {};  // until the call that it has ended reports it
 
   uint64_t weights = 0;
   // Each run or copy in progress has a stream. The provider keeps all that it has made, each with

@@ -10,6 +10,7 @@
 namespace ortrocm::ort_api {
 
 struct Env;
+struct KeyValuePairs;
 struct MemoryInfo;
 struct SessionOptions;
 struct Status;
@@ -48,6 +49,11 @@ constexpr Function<Status*(const SessionOptions*, const char*, int*), 237> kHasS
 constexpr Function<Status*(const char*, int, uint32_t, int32_t, int, size_t, int, MemoryInfo**),
                    320>
     kCreateMemoryInfoV2;
+constexpr Function<void(const KeyValuePairs*, const char* const**, const char* const**, size_t*),
+                   298>
+    kGetKeyValuePairs;
+constexpr Function<void(KeyValuePairs*), 300> kReleaseKeyValuePairs;
+constexpr Function<Status*(const SessionOptions*, KeyValuePairs**), 379> kGetSessionConfigEntries;
 
 // Set by RegisterCustomOps (bindings/onnxruntime.cpp).
 inline void* const* table = nullptr;

@@ -19,7 +19,7 @@ LIMIT_OPTIONS = ("gpu_mem_limit", "migraphx_mem_limit")
 # What ONNX Runtime takes, and reports, for "no limit".
 _UNLIMITED_OPTION_VALUES = ("0", str(2**64 - 1))
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*([a-z]*)")
+_DURATION = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")
 _FOREVER = ("never", "none", "off", "inf")
 _SECONDS_IN = {
     unit: seconds

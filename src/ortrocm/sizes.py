@@ -22,7 +22,8 @@ _WORDS = {
 }
 _QUOTES = ("''", '""', "\u2018\u2019", "\u201c\u201d")
 
-_QUANTITY = re.compile(r"\+?((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*(%|[a-z]*)", re.ASCII)
+_QUANTITY = re.compile(r"\+?((?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,3})?)\s*(%|[a-z]*)", re.ASCII)
+_LONGEST = 400  # characters, which is enough for any float that is written out
 _SPELLINGS = 'Write it like "6GiB", "512MB", "50%", 0.5, "auto" or "none".'
 
 
@@ -61,6 +62,8 @@ def parse_limit(value: object, setting: str) -> Limit:
         return ValueError(f"{setting}={value!r} {reason}. {_SPELLINGS}")
 
     text = " ".join(unquoted(str(value)).lower().split())
+    if len(text) > _LONGEST:
+        raise ValueError(f"{setting} has {len(text)} characters, which is no size. {_SPELLINGS}")
     if text in ("auto", "none"):
         return Limit(setting, unlimited=text == "none")
     if "," in text:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -64,8 +65,17 @@ def same_size_and_time(*paths):
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
+def saved(content):
+    path = cache_root().parent.with_name("models") / f"{uuid.uuid4()}.onnx"
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
 def session(source, options=None, session_options=None, **keywords):
+    """Bytes are saved first, since only a file's programs go to the default folder."""
     providers = [(MIGRAPHX, options or {})]
+    source = saved(source) if isinstance(source, bytes) else source
     return ortrocm.InferenceSession(source, session_options, providers, **keywords)
 
 

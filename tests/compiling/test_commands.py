@@ -17,9 +17,11 @@ from tests.models import rows
 from tests.support import builds, host, python
 
 from .support import (
+    COMPILED,
     LOADED,
     cache_root,
     on_migraphx,
+    saved,
     slow_compiles,
     start,
     stored,
@@ -133,11 +135,11 @@ def test_cache_lists_and_clears(command, path, tmp_path, monkeypatch):
     start(odd, 2, rows(3), {"migraphx_fp16_enable": "1"})
     (first,) = stored()
     os.utime(first, (0, 1_700_000_000))
-    start(times(3, batch=4), 3)
+    start(static := saved(times(3, batch=4)), 3)
 
     report = command("cache", "--json")
     new, old = report["entries"]
-    assert (new["model"], new["shapes"]) == ("a model from bytes", {"x": [4, 8]})
+    assert (new["model"], new["shapes"]) == (str(static), {"x": [4, 8]})
     assert (old["model"], old["shapes"], old["precision"]) == (str(odd), {"x": [3, 8]}, "fp16")
     assert old["size"] == sum(file.stat().st_size for file in first.iterdir())
     assert old["last_used"].startswith("2023-11-1")
@@ -146,10 +148,12 @@ def test_cache_lists_and_clears(command, path, tmp_path, monkeypatch):
     for cell in ("/[bold]:smile: \\x1b[2Jé.onnx", "x=3x8", "gfx1030:xnack- fp16", "2023-11-1"):
         assert cell in line
 
-    (first / "entry.json").write_text('{"shapes": 1}')
-    assert "(damaged)" in command("cache")
+    for record in ('{"shapes": 1}', '{"shapes": {"x": [1e999]}}', "[" * 100_000):
+        (first / "entry.json").write_text(record)
+        assert "(damaged)" in command("cache")
+    assert [start(times(3), 3), start(times(3), 3)] == [COMPILED, LOADED]
     (others := first.with_name("notes.txt")).touch()
-    assert command("cache", "clear").startswith("Removed 2 programs")
+    assert command("cache", "clear").startswith("Removed 3 programs")
     assert stored() == [others]
     start(times(3), 3)
     assert len(command("cache", "--clear", "--json")["removed"]) == 1

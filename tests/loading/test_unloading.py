@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 
 import ortrocm
 from ortrocm.loading import unloading
-from ortrocm.model import source
+from ortrocm.model import files
 from tests import support
 from tests.differential.models import save_with_external_weights, shifting
 from tests.models import model
@@ -76,7 +76,7 @@ def test_an_idle_session_gives_back_what_its_runs_took(driver, monkeypatch, allo
 def test_an_unloaded_model_comes_back_the_same_without_its_files(driver, tmp_path, monkeypatch):
     before = left_behind(driver)
     for most_open in (64, 0):  # held open, and then too many for that
-        monkeypatch.setattr(source, "_MOST_OPEN_FILES", most_open)
+        monkeypatch.setattr(files, "_MOST_OPEN_FILES", most_open)
         path = save_with_external_weights(shifting(3), tmp_path / "model.onnx")
         with ortrocm.InferenceSession(path) as session:
             binding, x = session.io_binding(), numbers(1)

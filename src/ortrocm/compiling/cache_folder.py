@@ -25,6 +25,8 @@ FORMAT = 1  # raise it when an entry's files change, or what goes into a key
 DEFAULT_LIMIT = 16 * GIB
 _PROGRAM, _RECORD = "program.mxr", "entry.json"
 _NAME = re.compile(r"([0-9a-f]{64})(\.lock|\.[0-9a-f]+\.part)?")
+# What a record can raise as it is read: nesting overflows the stack, and 1e999 an integer.
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 
 
 class Damaged(Exception):
@@ -68,7 +70,7 @@ class CacheFolder:
                     raise Damaged("its checksum is wrong")
             except PermissionError:  # it is another user's, and may be good
                 raise
-            except (OSError, ValueError, LookupError, TypeError):
+            except (OSError, *_MALFORMED):
                 raise Damaged("its files are not whole") from None
             with contextlib.suppress(OSError):  # the folder may be read-only
                 os.utime(entry)
@@ -191,7 +193,7 @@ def _label(entry: Path) -> Label | None:
         shapes = {name: list(map(int, shape)) for name, shape in record["shapes"].items()}
         precision = record["precision"] and str(record["precision"])
         return Label(str(record["model"]), shapes, str(record["target"]), precision)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+    except (OSError, *_MALFORMED):
         return None
 
 

@@ -22,7 +22,9 @@ class CompileLock:
         self._file: int | None = None
         self._held = False
 
-    def take_or_wait(self, while_waiting: Callable[[], None]) -> None:
+    def take_or_wait(
+        self, while_waiting: Callable[[], None], sleep: Callable[[float], None]
+    ) -> None:
         sign, deadline = None, 0.0
         while not self.take_if_free():
             assert self._file is not None
@@ -33,7 +35,7 @@ class CompileLock:
             elif time.monotonic() > deadline:
                 return
             while_waiting()
-            time.sleep(_POLL)
+            sleep(_POLL)
 
     def take_if_free(self) -> bool:
         if self._file is None:

@@ -43,11 +43,15 @@ class Source(Protocol):
 
     def writes_ep_context(self) -> bool: ...
 
+    def has_weights_from_memory(self) -> bool: ...
+
 
 class SessionCache:
     def __init__(self, stems: tuple[str, ...], wanted: settings.CacheSettings, source: Source):
         self._stems, self._source = stems, source
-        self.compiler = Compiler(wanted, source.label)
+        # A program holds its weights, so those from memory go only to a folder that the user named.
+        may_store = wanted.named or not source.has_weights_from_memory()
+        self.compiler = Compiler(wanted, source.label, may_store)
 
     def serve(self, memory: _native.ModelMemory, *, guarded: bool) -> "Programs":
         """Call it before the model is loaded, and keep the result for as long as the model."""
@@ -129,8 +133,9 @@ class Programs:
             parsed.piece.confirm_files(parsed.file_states)
             cache_key.variables()
 
-        # Only a shape that has come back is worth another copy of the weights.
-        keep = self._may_keep and variant in self._seen
+        # A shape is worth another copy of the weights once it has come back, or if the disk must
+        # not have its program.
+        keep = self._may_keep and (variant in self._seen or not self._compiler.may_store)
         if keep:
             for other in [v for v in self._kept if v.piece == variant.piece][: 1 - MOST_KEPT]:
                 del self._kept[other]
@@ -151,13 +156,8 @@ class Programs:
 
 
 def _advise(request: MigraphxRequest) -> None:
-    """On a thread of its own, while the provider's waits."""
-    try:
-        if programs := _programs.get(id(request.model)):
-            getattr(programs, request.kind.name.lower())(request)
-        else:
-            request.allow()
-    finally:
-        # Logging has listed this thread. Up to Python 3.12 it would stay in threading.enumerate(),
-        # where programs find the threads to join.
-        threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
+    """Called from within the provider, with signal handlers and finalizers held back."""
+    if programs := _programs.get(id(request.model)):
+        getattr(programs, request.kind.name.lower())(request)
+    else:
+        request.allow()

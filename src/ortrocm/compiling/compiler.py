@@ -1,22 +1,26 @@
 """Gets a session's programs from the cache on disk, or else has MIGraphX compile them."""
 
 import contextlib
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ortrocm import postponed_log
 from ortrocm._native import MigraphxRequest
 from ortrocm.compiling.cache_folder import CacheFolder, Damaged, Label, open_folder
 from ortrocm.compiling.cache_key import Shapes, Uncacheable, Variant
 from ortrocm.settings import CacheSettings
 
-log = logging.getLogger(__name__)
+log = postponed_log.get_logger(__name__)
 
 LONG_COMPILE = 5.0  # seconds
 MANY_SHAPES = 10
 _TICK = 0.25
+_FROM_MEMORY = (
+    "its weights were given in memory, and reach the disk only in a folder that ORTROCM_CACHE_DIR "
+    "names"
+)
 _warned: set[str] = set()
 
 
@@ -48,6 +52,7 @@ class Job:
 class Compiler:
     settings: CacheSettings
     model: str
+    may_store: bool = True  # it may always load what others have stored
     compiles: Compiles = field(default_factory=Compiles)
     warns_of_many_shapes: bool = True
     publish: Callable[[int], object] | None = None  # is told the count as each compile begins
@@ -62,8 +67,10 @@ class Compiler:
                     folder = stack.enter_context(open_folder(self.settings))
                     if (loaded := self._load(request, job, folder)) is not None:
                         return loaded
+                if folder and self.may_store:
                     lock = stack.enter_context(folder.lock(job.key))
-                    lock.take_or_wait(self._notice("Another process is compiling", job.variant))
+                    notice = self._notice("Another process is compiling", job.variant)
+                    lock.take_or_wait(notice, request.sleep)
                     show_life = lock.show_life
                     if (loaded := self._load(request, job, folder)) is not None:
                         return loaded
@@ -77,8 +84,10 @@ class Compiler:
             except Uncacheable as reason:
                 self.leave_out(str(reason))
                 return False
-            if folder:
+            if folder and self.may_store:
                 self._store(request, job, folder, show_life)
+            elif folder:
+                self.leave_out(_FROM_MEMORY)
             return True
 
     def compile(

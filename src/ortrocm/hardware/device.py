@@ -9,7 +9,7 @@ from ortrocm.sizes import unquoted
 
 _PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 # PyTorch and ONNX Runtime call AMD GPUs "cuda" too. With no number it is the first, as there.
-_INDEX = re.compile(r"(?:(?:cuda|gpu|hip|rocm)\s*:?\s*)?(-?[0-9]{1,9})|cuda|gpu|hip|rocm")
+_INDEX = re.compile(r"(?:(?:cuda|gpu|hip|rocm)\s*(?::\s*)?)?(-?[0-9]{1,9})|cuda|gpu|hip|rocm")
 _UUID = re.compile(r"gpu-(?:[0-9a-f]{16}|xx)")
 
 

@@ -5,24 +5,25 @@ those that overlapped it, are repeated one by one on a model that is loaded afre
 """
 
 import contextlib
+import dataclasses
 import functools
-import logging
-import re
+import math
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from ortrocm import _native
+from ortrocm import _native, postponed_log
 from ortrocm.compiling.compiler import Compiler
-from ortrocm.errors import OrtRocmError
-from ortrocm.loading import gpu_fault, provider_variables, registry, unloading
-from ortrocm.loading.loaded_model import LoadedModel, StaleWeights
+from ortrocm.errors import OrtRocmError, warn
+from ortrocm.loading import gpu_fault, registry, reloadable, unloading
+from ortrocm.loading.failed_step import Step, failed_step
+from ortrocm.loading.loaded_model import STALE, LoadedModel
 from ortrocm.loading.owner import LONG_WAIT, Attempt, Owner, wait_until
 from ortrocm.loading.recipe import Recipe
-from ortrocm.loading.reloadable import Reloadable
+from ortrocm.loading.retry import Retry
 from ortrocm.memory import out_of_memory
 from ortrocm.memory.account import SessionAccount
 from ortrocm.memory.out_of_memory import Shortage
@@ -30,27 +31,25 @@ from ortrocm.memory.plan import Plan
 from ortrocm.model.source import ModelChanged
 from ortrocm.sizes import format_size
 
-log = logging.getLogger(__name__)
+log = postponed_log.get_logger(__name__)
 T = TypeVar("T")
 
-# A kernel whose library fails is left as half updated as one that is refused memory, and MIGraphX
-# keeps a program that it could not compile. The error stays stock's; only the model is replaced.
-_LIBRARY_FAILURE = re.compile(r"MIOPEN failure|Failed to call function")
-# Seconds to wait for the calls on a failed model, which stop at their next allocation.
-_BRIEF_WAIT = 1
+# After these the native session is unsound: MIGraphX's provider keeps a program that it could not
+# compile, and Conv takes a shape for seen that has no algorithm (rocm/nn/conv.cc, 1.17 to 1.22).
+_LASTING_FAILURES = (Step.COMPILE, Step.SEARCH)
 
 
 class GpuOwner(Owner):
     def __init__(self, recipe: Recipe, plan: Plan, name: str | None, unload_after: float) -> None:
         super().__init__(None, plan)
-        self._recipe, self._variables = recipe, provider_variables.current()
+        self._recipe = recipe
         # Metrics must be UTF-8, and a file's name need not be.
         self.model_name = (name or recipe.source.name).encode(errors="replace").decode()
         self.last_used = time.monotonic()
         self._lock = threading.RLock()  # held while a model is loaded, and for second tries
         self._retired: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
         self._released = False
-        self._reloadable = Reloadable(recipe)
+        self._evicted_at = -math.inf
         self._timers = unloading.idle_timers(self, unload_after)
         self.record = registry.add(self)
         unloading.enable_eviction(self.account)
@@ -59,12 +58,13 @@ class GpuOwner(Owner):
         try:
             self._model = self._load()
             self.attributes = self._model.attributes()
-            if self._model.weights_in_place:
-                recipe.source.remember_content()
-            self._reloadable.check_setting(unload_after, self._label)
+            if math.isfinite(unload_after) and (why := reloadable.unload_obstacle(recipe, None)):
+                warn(f"unload_after has no effect on {self._label}: {why}.")
         except BaseException:
             self._release()
             raise
+        finally:
+            postponed_log.flush()
         self.last_used = time.monotonic()
         for timer in self._timers[1:]:  # until it has run, there is nothing to trim
             timer.start()
@@ -89,23 +89,26 @@ class GpuOwner(Owner):
                     try:
                         if not model.retired:
                             return attempt(model, False, *arguments)
-                    except StaleWeights:
-                        pass
+                    except STALE:
+                        self.replace_stale(model)
                     except Exception as error:
-                        if not (shortage := self._shortage_in(model, error)):
+                        if not (shortage := self.shortage_in(model, error)):
                             raise
                         break
                     self._retire(model)
-            return self._try_again(attempt, arguments, shortage)
+            with self._lock:
+                return Retry(self, attempt, arguments, shortage).run()
         finally:
             now = self.last_used = time.monotonic()
             for timer in self._timers:
                 if timer.due <= now:
                     timer.start()
+            if postponed_log.pending:
+                postponed_log.flush()
 
     def unload(self) -> None:
         if model := self._model:
-            if obstacle := self._reloadable.prepare(model):
+            if obstacle := reloadable.prepare_to_unload(self._recipe, model):
                 raise OrtRocmError(f"Cannot unload {self._label}: {obstacle}.")
             if not model.pooled:
                 # An output on the GPU keeps the whole arena, which cannot shrink without its model.
@@ -120,21 +123,25 @@ class GpuOwner(Owner):
         """A call that arrives meanwhile keeps the model for as long as it lasts."""
         if not (model := self._model) or self.busy or not self.open:
             return False
-        if obstacle := self._reloadable.futility(model) or self._reloadable.prepare(model):
+        obstacle = reloadable.futility(model) or reloadable.prepare_to_unload(self._recipe, model)
+        if obstacle:
             log.debug("Not unloading %s: %s", self._label, obstacle)
         if obstacle or self.busy:
             return False
-        self._reloadable.was_automatic()
+        self._evicted_at = time.monotonic()
         self._unload(model, reason)
         self.account.rest()
         return True
 
     def unloading_obstacle(self) -> str | None:
         model = self._model
-        return self._reloadable.futility(model) or self._reloadable.obstacle(model)
+        return reloadable.futility(model) or reloadable.unload_obstacle(self._recipe, model)
+
+    def reload_obstacle(self) -> str | None:
+        return reloadable.reload_obstacle(self._recipe)
 
     def make_way(self) -> None:
-        if (model := self._model) and not self._recipe.source.obstacle():
+        if (model := self._model) and not self.reload_obstacle():
             self._retire(model)
             self.account.trim()
 
@@ -167,7 +174,8 @@ class GpuOwner(Owner):
     def _current(self) -> LoadedModel:
         with self._lock:
             model = self._model = self._model or self._load()
-        self._reloadable.has_come_back()
+        absence, self._evicted_at = time.monotonic() - self._evicted_at, -math.inf
+        unloading.note_return(absence)
         return model
 
     def _unload(self, model: LoadedModel, reason: str) -> None:
@@ -175,42 +183,32 @@ class GpuOwner(Owner):
         self.record.unloads += 1
         self._retire(model)
 
-    def _try_again(
-        self, attempt: Attempt[T], arguments: tuple[Any, ...], shortage: Shortage | None
-    ) -> T:
-        """Ends at the latest with a try alone on a fresh model, which no other call has seen."""
-        relief, patience, final = unloading.Relief(self), _BRIEF_WAIT, False
-        with self._lock:
-            while True:
-                # It holds no lease now, so its failed model is in nobody's way while it waits.
-                if shortage:
-                    self._relieve(shortage, relief, final=final)
-                all_freed = self._make_room(patience)
-                model, shortage = self._model, None
-                last_resort = model is None and (all_freed or patience == LONG_WAIT)
-                patience = LONG_WAIT if model is None else patience
-                model = model or self._load()
-                with model.leases:
-                    try:
-                        if not model.retired:
-                            return attempt(model, True, *arguments)
-                    except StaleWeights:
-                        self._retire(model)
-                    except Exception as error:
-                        if not (shortage := self._shortage_in(model, error)):
-                            raise
-                    finally:
-                        self._model = None if model.retired else model
-                final = last_resort or not model.retired
+    @contextlib.contextmanager
+    def model_for_retry(self) -> Iterator[tuple[LoadedModel, bool]]:
+        """A leased model, and whether it is fresh. No other call gets a fresh one meanwhile."""
+        current = self._model
+        model = current or self._load()
+        with model.leases:
+            try:
+                yield model, current is None
+            finally:
+                self._model = None if model.retired else model
+
+    def replace_stale(self, model: LoadedModel) -> None:
+        """A model that cannot be loaded again stays, for the calls that it can still serve."""
+        if obstacle := self.reload_obstacle():
+            raise ModelChanged(obstacle) from None
+        self._retire(model)
 
     def _load(self) -> LoadedModel:
+        if self._recipe.loads and (obstacle := self.reload_obstacle()):
+            raise ModelChanged(obstacle)
         unloading.make_room_to_load(self, self._recipe.source.size)
         exclusive, relief = False, unloading.Relief(self)
         while True:
             log.debug("Loading %s%s", self._label, " again" if self._recipe.loads else "")
             try:
-                with provider_variables.as_they_were(self._variables):
-                    model = self._recipe.load(exclusive=exclusive)
+                model = self._recipe.load(exclusive=exclusive)
                 self.record.loaded = True
                 return model
             except Exception as error:
@@ -224,15 +222,16 @@ class GpuOwner(Owner):
                 if exclusive:
                     break
                 exclusive = self._recipe.has_run_short = True
-            self._make_room(LONG_WAIT)
+            self.make_room(LONG_WAIT)
         self.account.trim()
         raise out_of_memory.explain(shortage, self.account) from shortage.error
 
-    def _shortage_in(self, model: LoadedModel, error: Exception) -> Shortage | None:
+    def shortage_in(self, model: LoadedModel, error: Exception) -> Shortage | None:
         """None if the error is stock's own. It retires a model that cannot be trusted."""
         gpu_fault.raise_if_fatal(error, self.account.device)
         if not (shortage := out_of_memory.recognise(error, self.account)):
-            if _LIBRARY_FAILURE.search(str(error)) and not self._recipe.source.obstacle():
+            # A model that would not come back the same stays as it is, as it would on stock.
+            if failed_step(error) in _LASTING_FAILURES and not self.reload_obstacle():
                 log.debug("A library failed in %s, so its model will be loaded again", self._label)
                 self._retire(model)
             return None
@@ -241,20 +240,13 @@ class GpuOwner(Owner):
         log.debug("%s was refused %s", self._label, size)
         self.record.shortages += 1
         # A refusal in a bind leaves the model sound. Without the guard there is no telling.
-        if (model.memory and model.memory.refusal) or not self.account.guarded:
+        refused = model.memory and model.memory.refusal
+        if not (refused or self.account.guarded) and self.reload_obstacle():
+            return dataclasses.replace(shortage, repeatable=False)
+        if refused or not self.account.guarded:
             self._recipe.has_run_short = True
             self._retire(model)
         return shortage
-
-    def _relieve(self, shortage: Shortage, relief: unloading.Relief, *, final: bool) -> None:
-        """Makes room for another try, or raises if that is not worth while."""
-        obstacle = None if self._model else self._recipe.source.obstacle()
-        if not (obstacle or shortage.is_hopeless(self.account)):
-            helped = relief.helps(shortage, patient=final)
-            if shortage.repeatable and (helped or not final):
-                return
-        remark = str(ModelChanged(obstacle)) if obstacle else ""
-        raise out_of_memory.explain(shortage, self.account, remark) from shortage.error
 
     def _retire(self, model: LoadedModel) -> None:
         if not model.retired:
@@ -264,7 +256,7 @@ class GpuOwner(Owner):
             self._model = None
         model.retire()
 
-    def _make_room(self, patience: float) -> bool:
+    def make_room(self, patience: float) -> bool:
         """Whether this session's failed models have all been freed."""
         self.trim()
         unloading.trim_idle_sessions(self.account.device.index)

@@ -17,8 +17,11 @@ _NATIVE_VIEWS = ("_sess", "_input_meminfos", "_output_meminfos", "_input_epdevic
 SHRINK = "memory.enable_memory_arena_shrinkage"
 
 
-class StaleWeights(Exception):
-    """The run would read weights from a file that has changed, so load the model again first."""
+class StaleModel(Exception):
+    """The call cannot be made on this loaded model, but could be on a fresh one."""
+
+
+STALE = (StaleModel, _native.Reentered)
 
 
 class Dependant(Protocol):
@@ -54,7 +57,8 @@ class LoadedModel:
         self.pooled, self._trimmable_arena = pooled, trimmable_arena
         self._files = files  # a copy that it was loaded from
         self._programs = programs  # those that are kept for other shapes
-        self.weights_in_place, self._shapes = weights_in_place, list[Any]()
+        self.weights_in_place = weights_in_place
+        self.last_shapes: dict[str, Any] | None = None  # of the latest run that has succeeded
         self.leases = _native.Leases()
         self.retired = False
         self.exposed = False  # the program has been handed the native session
@@ -89,11 +93,10 @@ class LoadedModel:
     def freed(self) -> bool:
         return self.stock is None
 
-    def check_weights(self, shapes: list[Any]) -> None:
+    def check_weights(self, shapes: dict[str, Any]) -> None:
         """For a provider that reads its external weights again whenever the shapes change."""
-        if shapes != self._shapes and self.weights_in_place and not self.weights_in_place():
-            raise StaleWeights
-        self._shapes = shapes
+        if shapes != self.last_shapes and self.weights_in_place and not self.weights_in_place():
+            raise StaleModel
 
     def trim_arena(self) -> None:
         """The arena shrinks only at the end of a run, so this starts one that is cancelled."""

@@ -1,5 +1,6 @@
 """All that it takes to load a model on an AMD GPU, the first time and again."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,8 @@ from ortrocm.compiling import compile_cache
 from ortrocm.loading.loaded_model import LoadedModel, Stock
 from ortrocm.memory.account import SessionAccount
 from ortrocm.model.source import ModelSource
-from ortrocm.ort import c_api, metadata
+from ortrocm.ort import c_api, metadata, session_options
+from ortrocm.ort import variables as ort_variables
 from ortrocm.providers.options import CPU, Options
 from ortrocm.providers.provider import Provider
 
@@ -26,6 +28,7 @@ class Recipe:
     account: SessionAccount
     pooled: bool
     trimmable_arena: bool
+    variables: ort_variables.Variables = field(default_factory=ort_variables.current)
 
     # What has happened to the session since, which a model that is loaded again must show too.
     loads: int = 0
@@ -44,11 +47,18 @@ class Recipe:
         serial = any(provider.compiles_for_each_shape for provider in self.managed)
         memory = self.account.new_model(pooled=self.pooled, one_run_at_a_time=serial)
         programs = self.cache and self.cache.serve(memory, guarded=self.account.guarded)
-        model, files = self.source.again() if self.loads else (self.source.first(), None)
-        stock = memory.load(lambda: self._make_stock(model), self.source.size, exclusive)
+
+        def load(model: str | bytes) -> Any:
+            make = functools.partial(self._make_stock, model)
+            return memory.load(
+                lambda: ort_variables.call_with(self.variables, make), self.source.size, exclusive
+            )
+
         if self.loads:
-            self.source.check(copied=bool(files))
+            with self.source.again() as (model, files):
+                stock = session_options.despite_cancellation(self.options, lambda: load(model))
         else:
+            stock, files = load(self.source.first()), None
             self.source.confirm()
         self.loads += 1
         for method, arguments in self.later_calls:
@@ -147,5 +157,7 @@ class Recipe:
             options.enable_mem_pattern = False
         if self.loads:
             options.optimized_model_filepath = ""  # it has been written
+            if self.source.writes_ep_context():  # and so has this, which it would refuse to replace
+                c_api.set_config_entry(options, "ep.context_enable", "0")
             options.enable_profiling &= not self.profiling_ended
         return options

@@ -25,7 +25,15 @@ def run_feed(
         shapes.append(value.shape if type(value) is ndarray else shape_of(value))
     if run_options is None and (memory := model.memory) and not model.weights_in_place:
         return memory.run(method, (model, output_names, feed, None), 0, shapes, exclusive, True)
-    return run(model, exclusive, method, (model, output_names, feed), run_options, 0, shapes)
+    return run(
+        model,
+        exclusive,
+        method,
+        (model, output_names, feed),
+        run_options,
+        0,
+        dict(zip(feed, shapes, strict=True)),
+    )
 
 
 def run(
@@ -35,18 +43,21 @@ def run(
     arguments: tuple[Any, ...],
     run_options: Any,
     variant: int,
-    shapes: list[Shape],
+    by_name: dict[str, Shape],
 ) -> Any:
     """Calls `function(*arguments, run_options)`. Runs of one `variant` keep the same outputs."""
     if (memory := model.memory) is None:
         return function(*arguments, run_options)
-    if model.weights_in_place:
-        model.check_weights(shapes)
+    model.check_weights(by_name)
+    shapes = list(by_name.values())
     if run_options is None or not (entries := config_entries(run_options)):
-        return memory.run(function, (*arguments, run_options), variant, shapes, exclusive, True)
-    synchronises = entries.get(NO_SYNCHRONISE, "0") == "0"
-    with shrinking_our_gpu(model, run_options, entries) as options:
-        return memory.run(function, (*arguments, options), variant, shapes, exclusive, synchronises)
+        result = memory.run(function, (*arguments, run_options), variant, shapes, exclusive, True)
+    else:
+        waits = entries.get(NO_SYNCHRONISE, "0") == "0"
+        with shrinking_our_gpu(model, run_options, entries) as options:
+            result = memory.run(function, (*arguments, options), variant, shapes, exclusive, waits)
+    model.last_shapes = by_name
+    return result
 
 
 def shape_of(value: Any) -> Shape:

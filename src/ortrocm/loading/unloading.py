@@ -5,6 +5,7 @@ Idle models are evicted least recently used first. `reloadable.py` says which ma
 
 import atexit
 import functools
+import itertools
 import math
 import time
 import weakref
@@ -12,6 +13,7 @@ from collections.abc import Callable
 
 from ortrocm import _native
 from ortrocm._native import Refusal
+from ortrocm.errors import warn
 from ortrocm.hardware import hip
 from ortrocm.loading import registry
 from ortrocm.loading.registry import Entry
@@ -24,6 +26,9 @@ _PATIENCE, _POLL = 5, 0.002
 _MOST_SPARE_TRIES = 20
 TRIM_AFTER = 10  # seconds
 _SHORTEST_POLL, _LONGEST_SLEEP = 0.1, 24 * 3600
+# Models are loaded over and over if this many have been needed again within so many seconds.
+_MOST_QUICK_RETURNS, _QUICK_RETURN = 10, 60
+_quick_returns = itertools.count(1)
 
 atexit.register(_native.stop_background)
 
@@ -100,6 +105,16 @@ def _victims(device_index: int, missing: int, waiting: Entry | None = None) -> l
             if (missing := missing - session.account.usage().held) <= 0:
                 return victims
     return []
+
+
+def note_return(absence: float) -> None:
+    """Warns once of models that keep being needed so many seconds after they were unloaded."""
+    if absence < _QUICK_RETURN and next(_quick_returns) == _MOST_QUICK_RETURNS:
+        warn(
+            f"Models are being loaded over and over: {_MOST_QUICK_RETURNS} times, one was "
+            f"needed within {_QUICK_RETURN} s of being unloaded, and its run had to wait. Use "
+            "fewer models at a time, or give them more memory or a longer unload_after."
+        )
 
 
 def trim_idle_sessions(device_index: int) -> None:

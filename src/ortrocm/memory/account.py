@@ -32,6 +32,11 @@ class SessionAccount:
     def new_model(self, *, pooled: bool, one_run_at_a_time: bool) -> _native.ModelMemory:
         return _native.ModelMemory(self.gpu_memory, self._account, pooled, one_run_at_a_time)
 
+    @property
+    def has_answered(self) -> bool:
+        """Whether any of the session's runs has succeeded."""
+        return self._account.has_answered
+
     def usage(self) -> MemoryUsage:
         return MemoryUsage(self._account.held, self._account.peak)
 

@@ -55,7 +55,9 @@ def forbid_repeating(error: Exception) -> None:
 
 def recognise(error: Exception, account: SessionAccount) -> Shortage | None:
     repeatable = getattr(error, "repeatable", True)
-    match = None if account.guarded else _UNGUARDED.search(str(error))
+    # An error about the request itself quotes the caller's names, which could hold any text.
+    about_request = isinstance(error, ValueError) or type(error).__name__ == "InvalidArgument"
+    match = None if account.guarded or about_request else _UNGUARDED.search(str(error))
     if not (match or isinstance(error, _native.Untrusted)):
         return None
     for each in filter(None, (error, error.__cause__)):

@@ -1,31 +1,24 @@
 """Where a model came from, kept so that loading it again gives the very same weights."""
 
 import contextlib
-import hashlib
+import functools
 import mmap
 import os
-import shutil
-import stat
-import tempfile
-import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy
-import onnxruntime
-
 from ortrocm.errors import OrtRocmError
+from ortrocm.model.files import Folder, ModelFile, Reading, is_in_memory
 from ortrocm.model.outline import Outline, read_outline
-from ortrocm.ort import c_api
+from ortrocm.ort import c_api, session_options
 
-# An open file stays readable after it is deleted or replaced. Beyond this many, a model is
-# copied before it is unloaded.
-_MOST_OPEN_FILES = 64
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_NAME_OF_BYTES = "model-from-bytes.onnx"
 
 
 class ModelChanged(OrtRocmError):
-    """The same weights cannot be had again."""
+    """A model that is loaded again would not be the same."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"This session must load its model again, but {reason}. Make a new one.")
@@ -35,105 +28,23 @@ class ModelChanged(OrtRocmError):
         return OrtRocmError, self.args
 
 
-class _Descriptor:
-    def __init__(self, path: str) -> None:
-        self.number = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.number).atexit = False
-
-
-_descriptors: "weakref.WeakValueDictionary[tuple[int, int], _Descriptor]"
-_descriptors = weakref.WeakValueDictionary()
-
-
-class _File:
-    def __init__(self, path: str) -> None:
-        self.path, self.status = path, os.stat(path)
-        if not stat.S_ISREG(self.status.st_mode):
-            raise OSError(f"{path} is not a plain file")
-        self.digest: bytes | None = None
-        inode = self.status.st_dev, self.status.st_ino
-        self._descriptor = _descriptors.get(inode)
-        if not self._descriptor and len(_descriptors) < _MOST_OPEN_FILES:
-            self._descriptor = _descriptors[inode] = _Descriptor(path)
-
-    @property
-    def is_open(self) -> bool:
-        return self._descriptor is not None
-
-    def is_in_place(self) -> bool:
-        try:
-            return self._is_unchanged(os.stat(self.path), moved=False)
-        except OSError:
-            return False
-
-    def is_kept(self) -> bool:
-        """Whether its old content can still be read, wherever the path now leads."""
-        with contextlib.suppress(OSError):
-            if self._descriptor:
-                now = os.fstat(self._descriptor.number)
-                at_path = os.path.exists(self.path) and os.path.samestat(now, os.stat(self.path))
-                return self._is_unchanged(now, moved=not at_path)
-        return self.is_in_place()
-
-    def copy_to(self, target: Path) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(self._readable_path, target)
-
-    def read_digest(self) -> bytes:
-        digest = hashlib.sha256()
-        with open(self._readable_path, "rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-        return digest.digest()
-
-    @property
-    def _readable_path(self) -> str:
-        return f"/proc/self/fd/{self._descriptor.number}" if self._descriptor else self.path
-
-    def _is_unchanged(self, now: os.stat_result, *, moved: bool) -> bool:
-        def same(*fields: str) -> bool:
-            return all(getattr(now, name) == getattr(self.status, name) for name in fields)
-
-        # `cp -p` puts the modification time back, but not the time of change. That one also moves
-        # when a file is renamed, linked or given other permissions.
-        explained = moved or not same("st_nlink", "st_mode", "st_uid", "st_gid")
-        if not same("st_dev", "st_ino", "st_size"):
-            return False
-        if same("st_mtime_ns") and (explained or same("st_ctime_ns")):
-            return True
-        if self.digest and self.digest == self.read_digest():
-            self.status = now
-            return True
-        self.digest = None
-        return False
-
-
-class _Folder:
-    """Removed with this object, but not by a forked child."""
-
-    def __init__(self) -> None:
-        self.path = tempfile.mkdtemp(prefix="ortrocm-")
-        weakref.finalize(self, self._remove, self.path, os.getpid())
-
-    @staticmethod
-    def _remove(path: str, maker: int) -> None:
-        if os.getpid() == maker:
-            shutil.rmtree(path, ignore_errors=True)
-
-
 class ModelSource:
-    def __init__(self, model: str | bytes, options: Any, own_folder: _Folder | None = None) -> None:
+    """It starts to take its files' digests at once. Load `first()`, and then call `confirm()`."""
+
+    def __init__(self, model: str | bytes, options: Any, own_folder: Folder | None = None) -> None:
         self.given, self.outline = model, Outline(readable=False)
         self.name = "" if isinstance(model, bytes) else os.path.basename(model)
         self._options, self._own_folder = options, own_folder
-        self._files: dict[str, _File] = {}  # by their paths from the model's folder
+        self._files: dict[str, ModelFile] = {}  # by their paths from the model's folder
+        self._in_memory = isinstance(model, bytes) or is_in_memory(model)
         self._lost: str | None = None
         self._folder = ""
         try:
             self._find_files(model)
         except (OSError, ValueError) as error:  # if it matters now, ONNX Runtime will say so
             self._lost = f"its weights did not all come from files that can be read again: {error}"
-        self.size = sum(file.status.st_size for file in self._files.values())
+        self._reading: Reading | None = Reading(file.path for file in self._files.values())
+        self.size = sum(file.size for file in self._files.values())
         self.size += len(model) if isinstance(model, bytes) else 0
 
     @property
@@ -146,59 +57,80 @@ class ModelSource:
     def writes_ep_context(self) -> bool:
         return c_api.config_entry(self._options, "ep.context_enable") == "1"
 
+    def has_weights_from_memory(self) -> bool:
+        """Such weights may have been decrypted, and may not be meant for any disk."""
+        return self._in_memory or self._options_hold_weights
+
     def first(self) -> str | bytes:
         """What to load. A provider may read external weights later, from another working folder."""
         return (
             self._files[self.name].path if self.name and self.outline.external_files else self.given
         )
 
+    def confirm(self) -> None:
+        """Waits for the digests. The first load may have raced with a writer."""
+        reading, self._reading = self._reading, None
+        if not reading:
+            return
+        found = zip(self._files.values(), reading.states, reading.finish(), strict=True)
+        for file, state, digest in found:
+            file.note_first_load(state, digest)
+
     def weights_in_place(self) -> bool:
         moved = isinstance(self.given, bytes) and self._weights_folder() != self._folder
         return not moved and all(f.is_in_place() for n, f in self._files.items() if n != self.name)
 
-    def confirm(self) -> None:
-        """Call it after the first load, which may have raced with a writer."""
-        if changed := self._displaced():
-            self._lost = f"{changed[0].path} changed while it was being loaded"
-
-    def remember_content(self) -> None:
-        """For a session that a mere `touch` would otherwise end. It reads every byte."""
-        with contextlib.suppress(OSError):
-            for file in self._files.values():
-                digest = file.read_digest()
-                file.digest = digest if file.is_in_place() else None
-
-    def obstacle(self) -> str | None:
-        """Why the same weights cannot be had again, if they cannot."""
-        if lost := [file.path for file in self._files.values() if not file.is_kept()]:
-            return f"{lost[0]} has changed since the session was made"
-        if self._options_hold_weights():
+    def obstacle(self, *, reread: bool = False) -> str | None:
+        """Why the same weights cannot be had again, if they cannot. `reread` trusts no times."""
+        if self._reading:  # it is being loaded for the first time
+            return None
+        if lost := [f.path for f in self._files.values() if not f.original(reread=reread)]:
+            return _has_changed(lost[0])
+        if self._options_hold_weights:
             return "its SessionOptions hold initializers, which the program may have freed since"
         return self._lost
 
     def outlasting_deletion(self) -> "ModelSource":
         """Itself if its files are held open or are its own, else a copy. May raise ModelChanged."""
+        if reason := self.obstacle(reread=True):
+            raise ModelChanged(reason)
         if self._own_folder or all(file.is_open for file in self._files.values()):
             return self
-        path, folder = self._copy()
-        self.check(copied=True)
-        return ModelSource(path, self._options, folder)
+        model, folder = self._copy()
+        with self._checking(folder):
+            copy = ModelSource(model, self._options, folder)
+            copy.confirm()
+        return copy
 
-    def again(self) -> tuple[str | bytes, _Folder | None]:
-        """What to load, and a folder to keep while it is loaded. Call `check` afterwards."""
-        self.check(copied=True)
-        if isinstance(self.given, str):
-            if not self._displaced():
-                return self._files[self.name].path, None
-        elif not self._files or self.weights_in_place():
-            return self.given, None
-        return self._copy()
+    @contextlib.contextmanager
+    def again(self) -> Iterator[tuple[str | bytes, Folder | None]]:
+        """What to load within the block, and a folder to keep for as long as that stays loaded.
 
-    def check(self, *, copied: bool) -> None:
+        Raises ModelChanged, at the latest as the block ends, unless it was the first content.
+        """
         if reason := self.obstacle():
             raise ModelChanged(reason)
-        if not copied and (changed := self._displaced()):
-            raise ModelChanged(f"{changed[0].path} changed while it was being loaded")
+        model: str | bytes
+        folder = None
+        if isinstance(self.given, str) and not self._displaced():
+            model = self._files[self.name].path
+        elif isinstance(self.given, bytes) and (not self._files or self.weights_in_place()):
+            model = self.given
+        else:
+            model, folder = self._copy()
+        with self._checking(folder):
+            yield model, folder
+
+    @contextlib.contextmanager
+    def _checking(self, copy: Folder | None) -> Iterator[None]:
+        """Checks the digests of the files, or of their copies, which the block reads."""
+        reading = Reading(os.path.join(copy.path if copy else self._folder, n) for n in self._files)
+        try:
+            yield
+        finally:  # a changed file is also the true cause of a load that has failed
+            for file, digest in zip(self._files.values(), reading.finish(), strict=True):
+                if digest != file.digest:
+                    raise ModelChanged(_has_changed(file.path))
 
     def _find_files(self, model: str | bytes) -> None:
         if isinstance(model, bytes):
@@ -206,55 +138,47 @@ class ModelSource:
             self._folder = self._weights_folder() if self.outline.external_files else ""
         else:
             self._folder = os.path.dirname(Path(model).absolute())
-            self._files[self.name] = _File(os.path.join(self._folder, self.name))
+            self._files[self.name] = ModelFile(os.path.join(self._folder, self.name))
             with (
                 open(model, "rb") as file,
                 mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
             ):
                 self.outline = read_outline(content)
         for name in sorted(self.outline.external_files):
-            self._files[name] = _File(os.path.join(self._folder, name))
+            self._files[name] = ModelFile(os.path.join(self._folder, name))
 
     def _weights_folder(self) -> str:
         """Where ONNX Runtime looks for the external weights of a model that is given as bytes."""
         return str(Path(c_api.config_entry(self._options, _WEIGHTS_FOLDER) or "").absolute())
 
-    def _displaced(self) -> list[_File]:
+    def _displaced(self) -> list[ModelFile]:
         return [file for file in self._files.values() if not file.is_in_place()]
 
-    def _copy(self) -> tuple[str, _Folder]:
+    def _copy(self) -> tuple[str, Folder]:
         moved = next(iter(self._displaced() or self._files.values())).path
         outside = any(os.path.isabs(name) or ".." in Path(name).parts for name in self._files)
         if outside or c_api.config_entry(self._options, _WEIGHTS_FOLDER):
             raise ModelChanged(f"{moved} is no longer where ONNX Runtime would look for it")
         try:
-            folder = _Folder()
-            model = Path(folder.path, self.name or "model-from-bytes.onnx")
+            folder = Folder()
             if isinstance(self.given, bytes):
-                model.write_bytes(self.given)
+                folder.link_in(self.given, _NAME_OF_BYTES)
             for name, file in self._files.items():
-                file.copy_to(Path(folder.path, name))
+                if not (original := file.original()):
+                    raise ModelChanged(_has_changed(file.path))
+                if name == self.name and self._in_memory:
+                    folder.link_in(Path(original).read_bytes(), name)
+                else:
+                    folder.copy_in(original, name)
         except OSError as error:
             raise ModelChanged(f"{moved} has gone, and a copy cannot be made: {error}") from error
-        return str(model), folder
+        return os.path.join(folder.path, self.name or _NAME_OF_BYTES), folder
 
+    @functools.cached_property
     def _options_hold_weights(self) -> bool:
-        """SessionOptions point into the caller's arrays, and show it only by refusing a name."""
-        if c_api.obstacle() or not self.outline.initializers:
-            return False
-        probe, names = c_api.OptionsCopy(self._options), list(set(self.outline.initializers))
-        array = numpy.zeros(1, numpy.uint8)
-        value = onnxruntime.OrtValue.ortvalue_from_numpy(array)
-        try:
-            probe.add_external_initializers(names, [value] * len(names))
-            for name in names:
-                probe.add_initializer(name, value)
-            files = list(self.outline.external_files)
-            if files and hasattr(probe, "add_external_initializers_from_files_in_memory"):
-                count = len(files)
-                probe.add_external_initializers_from_files_in_memory(
-                    files, [array] * count, [1] * count
-                )
-        except RuntimeError:
-            return True
-        return False
+        names, files = set(self.outline.initializers), self.outline.external_files
+        return session_options.hold_initializers(self._options, names, files)
+
+
+def _has_changed(path: str) -> str:
+    return f"{path} has changed since the session was made"

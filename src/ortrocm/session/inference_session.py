@@ -337,7 +337,7 @@ def _run_once(
         getattr(model.stock._sess, method)(*before, options, *after)
 
     try:
-        runs.run(model, exclusive, function, (), run_options, 1, [])
+        runs.run(model, exclusive, function, (), run_options, 1, {})
     except Exception as error:
         forbid_repeating(error)
         raise

@@ -88,7 +88,7 @@ class Binding:
             )
         devices = {name: bound.device_alone for name, bound in self._outputs.items()}
         variant = hash((*devices.items(), len(self._filled)))
-        shapes = [bound.shape for bound in self._inputs.values()]
+        shapes = {name: bound.shape for name, bound in self._inputs.items()}
         function = model.stock._sess.run_with_iobinding
         try:
             runs.run(model, exclusive, function, (native,), run_options, variant, shapes)

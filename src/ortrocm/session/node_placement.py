@@ -58,7 +58,8 @@ def count_nodes(model: LoadedModel, recipe: Recipe) -> Counter[str]:
         log.debug("Loading the model once more, to see where its nodes go")
         memory = recipe.account.new_model(pooled=False, one_run_at_a_time=False)
         try:
-            return Counter(memory.load(lambda: _logged(recipe), 0, False))
+            with recipe.source.again() as (content, _files):
+                return Counter(memory.load(lambda: _logged(recipe, content), 0, False))
         except Exception as error:  # the session itself is sound
             log.debug("That failed: %s", error)
     return Counter()
@@ -78,11 +79,10 @@ def _is_in_doubt(model: LoadedModel, recipe: Recipe) -> bool:
     return not compiles and (weightless or recipe.source.size <= _QUICK_TO_LOAD)
 
 
-def _logged(recipe: Recipe) -> dict[str, int]:
+def _logged(recipe: Recipe, model: str | bytes) -> dict[str, int]:
     options = c_api.OptionsCopy(recipe.options)
     options.log_severity_level, options.intra_op_num_threads = 0, 1
     options.enable_profiling, options.optimized_model_filepath = False, ""
-    model, _files = recipe.source.again()
     session_log = _native.SessionLog(options, "placed on [")
     native = _pybind_state.InferenceSession(
         options, model, isinstance(model, str), recipe.read_config_from_model

@@ -17,14 +17,15 @@ class SameModel:
         self._options = options if c_api.obstacle() else c_api.OptionsCopy(options)
         given = model if isinstance(model, bytes) else os.fspath(model)
         self._source = ModelSource(given, self._options)
+        self._source.confirm()
         self._copies: list[object] = []  # of files that have gone; a session may load them again
 
     def session(self, **keywords: Any) -> InferenceSession:
         """Raises ModelChanged if the same weights cannot be had."""
-        model, copy = self._source.again()
         with contextlib.ExitStack() as on_failure:
-            session = on_failure.enter_context(InferenceSession(model, self._options, **keywords))
-            self._source.check(copied=bool(copy))
+            with self._source.again() as (model, copy):
+                session = InferenceSession(model, self._options, **keywords)
+                on_failure.enter_context(session)
             on_failure.pop_all()
         self._copies.append(copy)
         return session

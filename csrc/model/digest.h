@@ -1,0 +1,16 @@
+// Tells whether files still hold the same bytes, several times faster than SHA-256 would.
+//
+// It is the NH hash of each block, and a polynomial over those, as in VHASH (Krovetz, "Message
+// authentication on 64-bit architectures"). With a random key, two contents of n blocks collide
+// with a chance of about n / 2^59. The key is this process's own, so never store a digest.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace ortrocm::model {
+
+// Of a plain file, whose position is left alone. Nothing on an error.
+std::optional<uint64_t> digest_of(int descriptor);
+
+}  // namespace ortrocm::model
