@@ -15,6 +15,7 @@ RUNS = {
     "rocm": {
         "memory": RADEON,
         "overhead": RADEON,
+        "creation": RADEON,
         "many_models": RADEON,
         "many_sessions": RADEON,
         "placement": INSTINCTS,
@@ -22,6 +23,7 @@ RUNS = {
     },
     "migraphx": {
         "overhead": RADEON,
+        "creation": RADEON,
         "compile_cache": RADEON,
         # Beside the ROCm provider, ortrocm loads only the rocm_smi that the provider links.
         "probe": list(itertools.product(("radeon", "four_shuffled"), parts.ROCM_SMI_RELEASES)),

@@ -17,7 +17,7 @@ import ortrocm
 from benchmarks.timing import duration, seconds_per_call
 from ortrocm.compiling import cache_key
 from ortrocm.sizes import GIB, MIB, format_size
-from tests.compiling.support import cost, slow_compiles, times, wait_for
+from tests.compiling.support import cost, saved, slow_compiles, times, wait_for
 from tests.models import model, rows
 from tests.simulator.build import distribution
 from tests.simulator.driver import Driver
@@ -36,7 +36,7 @@ MAKERS = {"stock": stock_session, "ortrocm": ortrocm.InferenceSession}
 
 
 def serve(maker, factor, counts):
-    session = MAKERS[maker](times(factor))
+    session = MAKERS[maker](saved(times(factor)))
     for count in counts:
         feed = rows(count)
         np.testing.assert_array_equal(session.run(None, feed)[0], factor * feed["x"])

@@ -47,8 +47,6 @@ for name, model, outputs, feed, target, calls in (
 ):
     runs = [functools.partial(make(model).run, outputs, feed) for make in makers]
     compare(name, runs, target, calls=calls, rounds=151)
-creations = [functools.partial(make, minilm()) for make in makers]
-compare("creating MiniLM", creations, None, calls=1, rounds=3)
 
 for name, reserve in (("guard", False), ("guard, with a reservation", True)):
     session = ortrocm.InferenceSession(chain(256), memory_limit="1GiB", reserve=reserve)

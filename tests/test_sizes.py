@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ortrocm import variables
+from ortrocm.hardware.device import parse_device
 from ortrocm.settings import Keywords, guard_enabled, ledger_folder, process_limit, session_settings
 from ortrocm.sizes import GIB, MIB, format_size, parse_limit
+from tests.differential.watchdog import watchdog
 from tests.properties import seeded
 
 TOTAL = 16 * GIB
@@ -176,3 +178,15 @@ def test_every_variable_that_is_read_is_known(monkeypatch):
     ours = {name for name in read if name.startswith("ORTROCM_")}
     assert "ORTROCM_GUARD" in ours
     assert not any(map(variables.complaint, ours))
+
+
+def test_long_texts_are_refused_without_backtracking():
+    """Each took minutes at this length, so the watchdog is the check, and no clock."""
+    digits, spaces = "1" * 300_000 + "!", "cuda" + " " * 300_000 + "!"
+    with watchdog(2):
+        with pytest.raises(ValueError, match="has 300001 characters"):
+            parse_limit(digits, "memory_limit")
+        with pytest.raises(TypeError, match="number of seconds"):
+            session_settings(Keywords(unload_after=digits), {})
+        with pytest.raises(ValueError, match="does not name a GPU"):
+            parse_device(spaces)

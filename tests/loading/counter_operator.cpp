@@ -34,7 +34,7 @@ void compute(void* kernel, OrtKernelContext* context) {
 
 extern "C" OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const OrtApiBase* base) {
   api = base->GetApi(kOldestApi);
-  static OrtCustomOp count = {1};  // the first version of this struct, which asks for the least
+  static OrtCustomOp count = {13};  // this version of the struct has only the functions below
   count.CreateKernel = [](auto...) -> void* { return new float(0); };
   count.KernelDestroy = [](void* kernel) { delete static_cast<float*>(kernel); };
   count.KernelCompute = compute;
@@ -43,6 +43,9 @@ extern "C" OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const OrtApi
   count.GetInputTypeCount = count.GetOutputTypeCount = [](auto) -> size_t { return 1; };
   count.GetInputType =
       count.GetOutputType = [](auto, size_t) { return ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT; };
+  count.GetInputCharacteristic =
+      count.GetOutputCharacteristic = [](auto, size_t) { return INPUT_OUTPUT_REQUIRED; };
+  count.GetInputMemoryType = [](auto, size_t) { return OrtMemTypeDefault; };
   OrtCustomOpDomain* domain;
   check(api->CreateCustomOpDomain("test", &domain));
   check(api->CustomOpDomain_Add(domain, &count));
