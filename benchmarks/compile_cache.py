@@ -16,7 +16,9 @@ from onnx import TensorProto, helper
 import ortrocm
 from benchmarks.timing import duration, seconds_per_call
 from ortrocm.compiling import cache_key
-from ortrocm.sizes import GIB, MIB, format_size
+from ortrocm.compiling.cache_folder import Label, open_folder
+from ortrocm.settings import CacheSettings
+from ortrocm.sizes import GIB, MIB, Limit, format_size
 from tests.compiling.support import cost, saved, slow_compiles, times, wait_for
 from tests.models import model, rows
 from tests.simulator.build import distribution
@@ -24,7 +26,7 @@ from tests.simulator.driver import Driver
 from tests.simulator.plugin.stock import session_class
 from tests.support import MIGRAPHX
 
-WORKERS, SHAPES, RUNS = 6, 3, 60
+WORKERS, SHAPES, RUNS, ENTRIES = 6, 3, 60, 3000
 LAYERS, WIDTH = 32, 4096  # 2 GiB
 
 
@@ -94,7 +96,7 @@ def cost_of_a_key(folder):
     os.environ["ORTROCM_CACHE_DIR"] = "off"  # the key is made all the same, for kept programs
     Driver.attach().skip_arithmetic = 1
     session, keys = ortrocm.InferenceSession(path), []
-    with timed(cache_key.Pieces, "find", spent), timed(cache_key.Variant, "key", spent):
+    with timed(cache_key.Pieces, "find", spent), timed(cache_key.Variant, "ingredients", spent):
         for count in (1, 2):
             session.run(None, rows(count, WIDTH))
             keys.append(sum(spent) - sum(keys))
@@ -108,6 +110,19 @@ def cost_of_a_key(folder):
         f"of CPU ({size / GIB / keys[0]:.1f} GiB/s), {keys[0] / reading:.1f}x reading it; "
         f"of its next shape: {duration(keys[1])}"
     )
+
+
+def cost_of_a_store(root):
+    def store_in(name):
+        with open_folder(CacheSettings(str(root / name), Limit("limit"), named=True)) as folder:
+            folder.store(os.urandom(32).hex(), label, lambda path: Path(path).write_bytes(b"0"))
+
+    label = Label("model.onnx", {}, "gfx1030", None)
+    for _ in range(ENTRIES):
+        store_in("full")
+    stores = (functools.partial(store_in, name) for name in ("full", "new"))
+    full, new = seconds_per_call(*stores, calls=1)
+    print(f"a store beside {ENTRIES:,} entries: {duration(full)}, {full / new:.2f}x one beside few")
 
 
 def cost_of_a_change_of_shape():
@@ -138,6 +153,7 @@ def main():
         print(f"{name}: {'; '.join(figures)}", flush=True)
     cost_of_a_change_of_shape()
     with tempfile.TemporaryDirectory() as folder:
+        cost_of_a_store(Path(folder))
         cost_of_a_key(Path(folder))
 
 

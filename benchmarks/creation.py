@@ -1,4 +1,4 @@
-"""How long a session takes to create, beside stock. It is clock time, since a second thread hashes."""
+"""How long a session takes to create, beside stock. It is clock time, since a thread hashes."""
 
 import tempfile
 import time

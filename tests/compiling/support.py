@@ -109,8 +109,8 @@ def cache_root():
 
 
 def stored(root=None):
-    """All that is in the cache."""
-    return sorted((root or cache_root()).glob("migraphx-v1/*"))
+    """All that is in the cache, but for its notes."""
+    return sorted(p for p in (root or cache_root()).glob("migraphx-v1/*") if p.name != "notes")
 
 
 def worker(code, **variables):

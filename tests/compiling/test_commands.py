@@ -158,6 +158,12 @@ def test_cache_lists_and_clears(command, path, tmp_path, monkeypatch):
     start(times(3), 3)
     assert len(command("cache", "--clear", "--json")["removed"]) == 1
 
+    start(times(3), 3)
+    moved = cache_root().rename(tmp_path / "moved")
+    assert command("cache", "--folder", moved).splitlines()[-1].startswith("1 program,")
+    assert "is not a folder" in command("cache", "--folder", tmp_path / "typo", status=2)
+    moved.rename(cache_root())
+
     cache_root().chmod(0o777)
     assert "other users can write" in command("cache", status=1)
     monkeypatch.setenv("ORTROCM_CACHE_DIR", "off")

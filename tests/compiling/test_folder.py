@@ -16,7 +16,7 @@ import pytest
 
 from ortrocm import settings
 from ortrocm.compiling import cache_folder, cache_lock, compile_cache, compiler
-from ortrocm.compiling.cache_key import digest_of_file
+from ortrocm.compiling.cache_folder import digest_of_file
 from ortrocm.model.source import ModelSource
 from tests.models import rows
 from tests.simulator.hosts import MIB

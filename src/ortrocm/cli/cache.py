@@ -4,11 +4,12 @@ import argparse
 import dataclasses
 import datetime
 import json
+import os
 from typing import Any
 
 from ortrocm import settings
 from ortrocm.compiling.cache_folder import FORMAT, Entry, Label, open_folder
-from ortrocm.compiling.compiler import format_shapes
+from ortrocm.compiling.cache_key import format_shapes
 from ortrocm.errors import OrtRocmError
 from ortrocm.sizes import format_size
 from ortrocm.text import printable
@@ -17,11 +18,17 @@ from ortrocm.text import printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
     parser.add_argument("--clear", action="store_true", help="the same as the action `clear`")
+    parser.add_argument("--folder", help="a cache other than the one that sessions would use")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     wanted, clear = settings.cache_settings({}), arguments.clear or arguments.action == "clear"
+    if arguments.folder is not None:
+        folder = os.path.expanduser(arguments.folder)
+        if not os.path.isdir(folder):
+            raise ValueError(f"--folder names {arguments.folder!r}, which is not a folder.")
+        wanted = dataclasses.replace(wanted, folder=os.path.abspath(folder), named=True)
     entries, limit = _read(wanted, clear) if wanted.folder else ([], None)
     size = sum(entry.size for entry in entries)
     summary = f"{len(entries)} program{'s' * (len(entries) != 1)}, {format_size(size)}"

@@ -13,7 +13,8 @@ from typing import Any
 
 from ortrocm import settings
 from ortrocm.cli import bench
-from ortrocm.compiling.compiler import Compiler, format_shapes
+from ortrocm.compiling.cache_key import format_shapes
+from ortrocm.compiling.compiler import Compiler
 from ortrocm.errors import OrtRocmError
 from ortrocm.providers.options import MIGRAPHX
 from ortrocm.session import session_class

@@ -15,7 +15,7 @@ from typing import Any
 from ortrocm.cli.compile import killed_by_ctrl_c, parse_option
 from ortrocm.cli.ending import remark
 from ortrocm.cli.shapes import parse_shape
-from ortrocm.compiling.compiler import format_shapes
+from ortrocm.compiling.cache_key import format_shapes
 from ortrocm.providers.options import MIGRAPHX
 from ortrocm.session import session_class
 from ortrocm.text import printable

@@ -7,17 +7,22 @@ not at all. Reading takes no lock. Every function here may raise OSError.
 import contextlib
 import dataclasses
 import errno
+import fcntl
+import hashlib
+import itertools
 import json
 import os
 import re
 import shutil
 import stat
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from ortrocm.compiling import cache_lock
-from ortrocm.compiling.cache_key import digest_of_file
+from ortrocm.compiling.cache_notes import MALFORMED, Notes, Tally
 from ortrocm.settings import CacheSettings
 from ortrocm.sizes import GIB, format_size
 
@@ -25,8 +30,10 @@ FORMAT = 1  # raise it when an entry's files change, or what goes into a key
 DEFAULT_LIMIT = 16 * GIB
 _PROGRAM, _RECORD = "program.mxr", "entry.json"
 _NAME = re.compile(r"([0-9a-f]{64})(\.lock|\.[0-9a-f]+\.part)?")
-# What a record can raise as it is read: nesting overflows the stack, and 1e999 an integer.
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
+_CHUNK = 2**20
+# A full cache is emptied to this share of its limit, so that the next stores need no count.
+_LOW_WATER = 0.9
+_LONGEST_WRITE = 3600  # seconds
 
 
 class Damaged(Exception):
@@ -54,6 +61,10 @@ class Entry:
 class CacheFolder:
     def __init__(self, path: Path, settings: CacheSettings) -> None:
         self._path, self._settings = path, settings
+        self.notes = Notes(path)
+
+    def has(self, key: str) -> bool:
+        return (self._path / key).exists()
 
     @contextlib.contextmanager
     def program(self, key: str) -> Iterator[str | None]:
@@ -70,7 +81,7 @@ class CacheFolder:
                     raise Damaged("its checksum is wrong")
             except PermissionError:  # it is another user's, and may be good
                 raise
-            except (OSError, *_MALFORMED):
+            except (OSError, *MALFORMED):
                 raise Damaged("its files are not whole") from None
             with contextlib.suppress(OSError):  # the folder may be read-only
                 os.utime(entry)
@@ -81,11 +92,8 @@ class CacheFolder:
 
     def store(self, key: str, label: Label, save: Callable[[str], bool]) -> None:
         """`save` writes the program to a path, and says whether it could."""
-        self._sweep(own=key)
-        part = self._path / f"{key}.{os.urandom(6).hex()}.part"
         mode = stat.S_IMODE(self._path.stat().st_mode)
-        try:
-            part.mkdir(mode)
+        with self._part(key, mode) as part:
             program = part / _PROGRAM
             program.touch(mode & 0o666)
             if not save(str(program)):
@@ -94,11 +102,14 @@ class CacheFolder:
                 record = {"key": key, "sha256": digest_of_file(file), **dataclasses.asdict(label)}
             (part / _RECORD).touch(mode & 0o666)
             (part / _RECORD).write_text(json.dumps(record))
-            self._make_room(_size(part))
-            _remove(self._path / key)  # a damaged one
-            part.rename(self._path / key)
-        finally:
-            _remove(part)
+            with self.notes.tally() as tally:
+                self._make_room(_size(part), tally)
+                _remove(self._path / key)  # a damaged one
+                try:
+                    part.rename(self._path / key)
+                except OSError as error:
+                    if error.errno != errno.ENOTEMPTY:  # else another process has just stored it
+                        raise
 
     def entries(self) -> list[Entry]:
         """The most recently used first."""
@@ -114,6 +125,8 @@ class CacheFolder:
         entries = self.entries()
         for entry in entries:
             _remove(self._path / entry.key)
+        self.notes.prune(older_than=0)
+        self.notes.forget_tally()
         return entries
 
     def limit(self, used: int) -> int | None:
@@ -123,30 +136,64 @@ class CacheFolder:
             return asked.bytes_of(disk.total)
         return min(DEFAULT_LIMIT, (disk.free + used) // 2)
 
-    def _make_room(self, size: int) -> None:
+    @contextlib.contextmanager
+    def _part(self, key: str, mode: int) -> Iterator[Path]:
+        """An empty folder of this writer's own. It takes over one that a killed writer has left."""
+        for number in itertools.count():
+            part = self._path / f"{key}.{number:x}.part"
+            try:
+                part.mkdir(mode)
+                is_new = True
+            except FileExistsError:
+                is_new = False
+            with _unless_in_use(part, without_locks=is_new) as is_ours:
+                if not (is_ours and (is_new or os.access(part, os.W_OK))):
+                    continue
+                for leftover in part.iterdir():
+                    _remove(leftover)
+                before = part.stat()
+                try:
+                    yield part
+                finally:
+                    if _is_at(part, before):  # once it is renamed, the name may be another's
+                        _remove(part)
+                return
+
+    def _make_room(self, size: int, tally: Tally) -> None:
+        """It reads the entries only if the tally is missing, or says that the cache is full."""
+        if tally.used is not None:
+            limit = self.limit(tally.used + size)
+            if limit is None or tally.used + size <= limit:
+                tally.used += size
+                return
+        self._sweep()
+        self.notes.prune()
         entries = self.entries()
         used = size + sum(entry.size for entry in entries)
-        if (limit := self.limit(used)) is None:
-            return
-        if size > limit:
-            raise OSError(
-                errno.EFBIG,
-                f"the program takes {format_size(size)}, and the cache's limit is "
-                f"{format_size(limit)}; ORTROCM_CACHE_LIMIT sets it",
-            )
-        while used > limit:
-            oldest = entries.pop()
-            _remove(self._path / oldest.key)
-            used -= oldest.size
+        if (limit := self.limit(used)) is not None and used > limit:
+            if size > limit:
+                raise OSError(
+                    errno.EFBIG,
+                    f"the program takes {format_size(size)}, and the cache's limit is "
+                    f"{format_size(limit)}; ORTROCM_CACHE_LIMIT sets it",
+                )
+            while used > limit or (entries and used - entries[-1].size >= _LOW_WATER * limit):
+                oldest = entries.pop()
+                _remove(self._path / oldest.key)
+                used -= oldest.size
+        tally.used, tally.counted_at = used, time.time()
 
-    def _sweep(self, own: str | None = None) -> None:
-        """Removes what killed writers have left. `own` is the key whose lock the caller has."""
+    def _sweep(self) -> None:
+        """Removes what killed writers have left."""
         for key, path in self._named(bool):
             lock = self.lock(key)
             # In a shared folder it may be another user's.
             with contextlib.suppress(OSError), lock:
-                if (key == own or lock.take_if_free()) and path.suffix == ".part":
-                    _remove(path)
+                if lock.take_if_free() and path.suffix == ".part":
+                    is_old = time.time() - path.stat().st_mtime > _LONGEST_WRITE
+                    with _unless_in_use(path, without_locks=is_old) as is_left:
+                        if is_left:
+                            _remove(path)
 
     def _named(self, has_suffix: Callable[[str], bool]) -> list[tuple[str, Path]]:
         matches = filter(None, map(_NAME.fullmatch, os.listdir(self._path)))
@@ -176,11 +223,41 @@ def open_folder(settings: CacheSettings, *, create: bool = True) -> Iterator[Cac
         os.close(descriptor)
 
 
+def digest_of_file(file: BinaryIO) -> str:
+    digest = hashlib.sha256()
+    while chunk := file.read(_CHUNK):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
 def _require_private(path: Path, status: os.stat_result) -> None:
     if status.st_uid != os.geteuid():
         raise OSError(errno.EPERM, f"{path} belongs to uid {status.st_uid}")
     if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise OSError(errno.EPERM, f"other users can write to {path}; remove it")
+
+
+@contextlib.contextmanager
+def _unless_in_use(part: Path, *, without_locks: bool) -> Iterator[bool]:
+    """Whether the part is now locked for us. `without_locks` answers where there are none."""
+    with contextlib.ExitStack() as stack:
+        try:
+            descriptor = os.open(part, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = _is_at(part, os.fstat(descriptor))
+        except (BlockingIOError, FileNotFoundError):
+            is_ours = False
+        except OSError:
+            is_ours = without_locks
+        yield is_ours
+
+
+def _is_at(path: Path, status: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(path.stat(), status)
+    except FileNotFoundError:
+        return False
 
 
 def _path_of(descriptor: int) -> str:
@@ -193,7 +270,7 @@ def _label(entry: Path) -> Label | None:
         shapes = {name: list(map(int, shape)) for name, shape in record["shapes"].items()}
         precision = record["precision"] and str(record["precision"])
         return Label(str(record["model"]), shapes, str(record["target"]), precision)
-    except (OSError, *_MALFORMED):
+    except (OSError, *MALFORMED):
         return None
 
 

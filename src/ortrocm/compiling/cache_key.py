@@ -6,11 +6,13 @@ import json
 import os
 import stat
 from dataclasses import dataclass
-from typing import BinaryIO
 
 from ortrocm import _native
+from ortrocm.compiling.cache_folder import digest_of_file
+from ortrocm.compiling.library_digests import digest_of_library
 from ortrocm.hardware import hip, libraries
 from ortrocm.model.outline import graph_fields, read_outline
+from ortrocm.settings import CacheSettings
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 FileState = tuple[int, ...]
@@ -26,7 +28,6 @@ _RANDOM = ("RandomNormal", "RandomUniform", "Multinomial")
 # Fields of a GraphProto. Providers make its name and description from the model's path, and list
 # its weights and value types in the order of a hash table, which differs from session to session.
 _GRAPH_LABELS, _GRAPH_SETS = (2, 10), (5, 13)
-_CHUNK = 2**20
 
 
 class Uncacheable(Exception):
@@ -110,15 +111,44 @@ class Variant:
         """With its features, like gfx90a:sramecc+:xnack-."""
         return hip.start()[self.device].arch
 
-    def key(self, request: _native.MigraphxRequest, callers: tuple[str, ...]) -> str:
+    def ingredients(
+        self, request: _native.MigraphxRequest, callers: tuple[str, ...], cache: CacheSettings
+    ) -> "Ingredients":
         """For the request to compile it. `callers`: the paths of the provider's libraries."""
         if not request.complete:
             raise Uncacheable("the provider made its target before ortrocm could see it")
         if any(step in _CALIBRATED for step in request.steps):
             raise Uncacheable("int8 and fp8 programs are calibrated on live inputs")
         gpu = self.target, hip.start()[self.device].name  # cards of one target differ in size
-        made_by = _build(callers), variables()
-        return _digest(self.piece, self.shapes, self.settings, request.steps, gpu, made_by)
+        return Ingredients(self, request.steps, gpu, _build(callers, cache), variables())
+
+
+@dataclass(frozen=True)
+class Ingredients:
+    """All that a program is made from."""
+
+    variant: Variant
+    steps: list[str]  # quantisation, then the target and the compile options
+    gpu: tuple[str, str]
+    build: list[str]  # of MIGraphX and ROCm
+    variables: list[str]
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Stored entries go by this, so a change to it needs a new FORMAT."""
+        variant, made_by = self.variant, (self.build, self.variables)
+        return _digest(
+            variant.piece, variant.shapes, variant.settings, self.steps, self.gpu, made_by
+        )
+
+    @property
+    def precision(self) -> str | None:
+        kinds = [s.removeprefix("quantize_") for s in self.steps if s.startswith("quantize_")]
+        return "+".join(kinds) or None
+
+
+def format_shapes(shapes: Shapes) -> str:
+    return " ".join(f"{name}={'x'.join(map(str, shape)) or '()'}" for name, shape in shapes)
 
 
 @functools.cache
@@ -134,19 +164,12 @@ def variables() -> list[str]:
     return sorted(note_variables())
 
 
-def digest_of_file(file: BinaryIO) -> str:
-    digest = hashlib.sha256()
-    while chunk := file.read(_CHUNK):
-        digest.update(chunk)
-    return digest.hexdigest()
-
-
 def _variables_now() -> set[str]:
     return {entry for entry in _native.environment() if entry.startswith(_VARIABLES)}
 
 
 @functools.cache
-def _build(callers: tuple[str, ...]) -> list[str]:
+def _build(callers: tuple[str, ...], cache: CacheSettings) -> list[str]:
     """MIGraphX's code as it is in memory, and the releases of ROCm's libraries under it."""
     # The GPU target is opened at run time. Everything else is linked.
     pending = [path for caller in callers for path in _native.library_needs(caller)]
@@ -156,8 +179,7 @@ def _build(callers: tuple[str, ...]) -> list[str]:
     while pending:
         name = os.path.basename(path := pending.pop())
         if name.startswith("libmigraphx") and path not in own:
-            parts = _native.library_image(path)
-            own[path] = _digest(*(hashlib.sha256(part).hexdigest() for part in parts))
+            own[path] = digest_of_library(path, cache)
             pending += _native.library_needs(path)
         elif name.startswith(_ROCM_LIBRARIES):
             others.add(f"{os.path.basename(os.path.realpath(path))} {_status(path).st_size}")

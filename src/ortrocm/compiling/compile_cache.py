@@ -123,7 +123,7 @@ class Programs:
             return
         variant = parsed.variant
         try:
-            key = variant.key(request, self._paths)
+            ingredients = variant.ingredients(request, self._paths, self._compiler.settings)
         except Uncacheable as reason:
             self._compiler.leave_out(str(reason))
             self._compiler.compile(request, variant)
@@ -139,7 +139,7 @@ class Programs:
         if keep:
             for other in [v for v in self._kept if v.piece == variant.piece][: 1 - MOST_KEPT]:
                 del self._kept[other]
-        if self._compiler.obtain(request, Job(key, variant, confirm)):
+        if self._compiler.obtain(request, Job(ingredients, confirm)):
             self._seen.add(variant)
             if keep:
                 self._kept[variant] = request.keep()

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from ortrocm import postponed_log
 from ortrocm._native import MigraphxRequest
+from ortrocm.compiling import misses
 from ortrocm.compiling.cache_folder import CacheFolder, Damaged, Label, open_folder
-from ortrocm.compiling.cache_key import Shapes, Uncacheable, Variant
+from ortrocm.compiling.cache_key import Ingredients, Shapes, Uncacheable, Variant, format_shapes
 from ortrocm.settings import CacheSettings
 
 log = postponed_log.get_logger(__name__)
@@ -43,9 +44,16 @@ class Compiles:
 class Job:
     """A program whose key is whole."""
 
-    key: str
-    variant: Variant
+    ingredients: Ingredients
     confirm: Callable[[], None]  # raises Uncacheable if the key has not stayed true
+
+    @property
+    def key(self) -> str:
+        return self.ingredients.key
+
+    @property
+    def variant(self) -> Variant:
+        return self.ingredients.variant
 
 
 @dataclass
@@ -77,6 +85,8 @@ class Compiler:
             except OSError as error:
                 folder = None
                 self._folder_failed(error)
+            if folder and (near := misses.explain(folder, job.ingredients)):
+                log.info("The cache lacks %s. It has it for %s", self._describe(job.variant), near)
             if not self.compile(request, job.variant, show_life):
                 return False
             try:
@@ -146,11 +156,11 @@ class Compiler:
             request.start_save(path)
             return _wait(request, show_life)
 
-        steps = [s.removeprefix("quantize_") for s in request.steps if s.startswith("quantize_")]
         shapes = {name: list(shape) for name, shape in job.variant.shapes}
-        label = Label(self.model, shapes, job.variant.target, "+".join(steps) or None)
+        label = Label(self.model, shapes, job.variant.target, job.ingredients.precision)
         try:
             folder.store(job.key, label, save)
+            misses.note_stored(folder, job.ingredients)
         except OSError as error:
             self._folder_failed(error)
 
@@ -193,10 +203,6 @@ class Compiler:
     def _describe(self, variant: Variant | None) -> str:
         shapes = variant and format_shapes(variant.shapes)
         return f"{self.model} for {shapes}" if shapes else self.model
-
-
-def format_shapes(shapes: Shapes) -> str:
-    return " ".join(f"{name}={'x'.join(map(str, shape)) or '()'}" for name, shape in shapes)
 
 
 def _wait(request: MigraphxRequest, *meanwhile: Callable[[], None]) -> bool:
