@@ -31,3 +31,17 @@ jobs:
         with:
           name: hardware-report
           path: build/hardware-report.md
+
+  action:
+    if: vars.ROCM_ONNXRUNTIME != ''
+    needs: gpu
+    runs-on: [self-hosted, linux, rocm]
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: ./
+        with:
+          onnxruntime: ${{ vars.ROCM_ONNXRUNTIME }}
+      - run: ortrocm bench
