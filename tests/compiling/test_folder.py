@@ -139,7 +139,9 @@ def test_a_damaged_entry_costs_a_compile(caplog):
     ):
         damage()
         assert twice(times(2), 2) == [COMPILED, LOADED]
-    assert all("is damaged" in message for message in warnings_in(caplog) or [""])
+    *damaged, unloadable = warnings_in(caplog)
+    assert all("is damaged" in message for message in damaged or [""])
+    assert unloadable.startswith("MIGraphX cannot load")
 
 
 @on_migraphx
@@ -309,3 +311,23 @@ def test_no_test_has_the_users_own_folder(where):
 def test_the_manual_gives_the_format():
     manual = Path(__file__).parents[2] / "docs" / "migraphx.md"
     assert f"migraphx-v{cache_folder.FORMAT}/" in manual.read_text()
+
+
+@on_migraphx
+@host("radeon")
+def test_what_migraphx_cannot_load_is_said_so_and_not_stored_again(driver, caplog):
+    assert start(times(2), 2) == COMPILED
+    driver.load_error = 1
+    assert start(times(2), 2)[0] == 1  # this one file may have been saved badly
+    (entry,) = stored()
+    written = (entry / "program.mxr").stat().st_mtime_ns
+
+    assert [start(times(2), 2)[0] for _ in range(2)] == [1, 1]
+    assert (stored(), (entry / "program.mxr").stat().st_mtime_ns) == ([entry], written)
+    first, second, *_ = warnings_in(caplog)
+    assert first.endswith("It is compiled and stored once more.")
+    assert "not cached, because MIGraphX cannot load what it has saved" in second
+    assert "damaged" not in first + second
+
+    driver.load_error = 0  # the cause may pass, and the entry is then as good as before
+    assert start(times(2), 2) == LOADED

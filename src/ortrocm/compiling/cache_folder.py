@@ -29,6 +29,7 @@ from ortrocm.sizes import GIB, format_size
 FORMAT = 1  # raise it when an entry's files change, or what goes into a key
 DEFAULT_LIMIT = 16 * GIB
 _PROGRAM, _RECORD = "program.mxr", "entry.json"
+_SECOND_TRY = "second-try"
 _NAME = re.compile(r"([0-9a-f]{64})(\.lock|\.[0-9a-f]+\.part)?")
 _CHUNK = 2**20
 # A full cache is emptied to this share of its limit, so that the next stores need no count.
@@ -90,7 +91,13 @@ class CacheFolder:
     def lock(self, key: str) -> cache_lock.CompileLock:
         return cache_lock.CompileLock(self._path / f"{key}.lock")
 
-    def store(self, key: str, label: Label, save: Callable[[str], bool]) -> None:
+    def is_second_try(self, key: str) -> bool:
+        """Whether this entry has replaced one that MIGraphX could not load."""
+        return (self._path / key / _SECOND_TRY).exists()
+
+    def store(
+        self, key: str, label: Label, save: Callable[[str], bool], *, second_try: bool = False
+    ) -> None:
         """`save` writes the program to a path, and says whether it could."""
         mode = stat.S_IMODE(self._path.stat().st_mode)
         with self._part(key, mode) as part:
@@ -102,6 +109,8 @@ class CacheFolder:
                 record = {"key": key, "sha256": digest_of_file(file), **dataclasses.asdict(label)}
             (part / _RECORD).touch(mode & 0o666)
             (part / _RECORD).write_text(json.dumps(record))
+            if second_try:
+                (part / _SECOND_TRY).touch(mode & 0o666)
             with self.notes.tally() as tally:
                 self._make_room(_size(part), tally)
                 _remove(self._path / key)  # a damaged one

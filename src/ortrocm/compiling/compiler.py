@@ -25,6 +25,10 @@ _FROM_MEMORY = (
 _warned: set[str] = set()
 
 
+class _Unloadable(Exception):
+    """An entry is as it was written, and MIGraphX fails to load it."""
+
+
 def _nothing() -> None:
     pass
 
@@ -34,6 +38,7 @@ class Compiles:
     """What a session has spent on programs, through all its reloads."""
 
     count: int = 0
+    running: int = 0  # those of them that have not ended
     seconds: float = 0
     loads: int = 0  # from the cache on disk
     load_seconds: float = 0
@@ -69,19 +74,24 @@ class Compiler:
     def obtain(self, request: MigraphxRequest, job: Job) -> bool:
         """Whether the request now has the very program that the key names."""
         with contextlib.ExitStack() as stack:
-            folder, show_life = None, _nothing
+            folder, show_life, second_try = None, _nothing, False
             try:
                 if self.settings.folder:
                     folder = stack.enter_context(open_folder(self.settings))
-                    if (loaded := self._load(request, job, folder)) is not None:
-                        return loaded
+                    try:
+                        if (loaded := self._load(request, job, folder)) is not None:
+                            return loaded
+                    except _Unloadable:
+                        second_try = True
+                        folder = folder if self._is_worth_storing_again(job, folder) else None
                 if folder and self.may_store:
                     lock = stack.enter_context(folder.lock(job.key))
                     notice = self._notice("Another process is compiling", job.variant)
                     lock.take_or_wait(notice, request.sleep)
                     show_life = lock.show_life
-                    if (loaded := self._load(request, job, folder)) is not None:
-                        return loaded
+                    with contextlib.suppress(_Unloadable):
+                        if (loaded := self._load(request, job, folder)) is not None:
+                            return loaded
             except OSError as error:
                 folder = None
                 self._folder_failed(error)
@@ -95,7 +105,7 @@ class Compiler:
                 self.leave_out(str(reason))
                 return False
             if folder and self.may_store:
-                self._store(request, job, folder, show_life)
+                self._store(request, job, folder, show_life, second_try)
             elif folder:
                 self.leave_out(_FROM_MEMORY)
             return True
@@ -112,8 +122,12 @@ class Compiler:
         self.compiles.count += 1
         if self.publish:
             self.publish(self.compiles.count)
-        request.start_compile()
-        succeeded = _wait(request, show_life, self._notice("MIGraphX is compiling", variant))
+        self.compiles.running += 1
+        try:
+            request.start_compile()
+            succeeded = _wait(request, show_life, self._notice("MIGraphX is compiling", variant))
+        finally:
+            self.compiles.running -= 1
         self.compiles.seconds += (seconds := time.perf_counter() - start)
         if succeeded:
             log.info("Compiled %s in %.1f s", self._describe(variant), seconds)
@@ -138,7 +152,7 @@ class Compiler:
                 request.start_load(path)
                 if not _wait(request):
                     if not request.ran_short:
-                        raise Damaged("MIGraphX cannot load it")
+                        raise _Unloadable
                     request.fail()  # the entry is good, and a compile would not fit either
                     return False
         except Damaged as reason:
@@ -149,8 +163,27 @@ class Compiler:
         log.debug("Loaded %s from %s", self._describe(job.variant), self.settings.folder)
         return True
 
+    def _is_worth_storing_again(self, job: Job, folder: CacheFolder) -> bool:
+        """One file may have been saved badly, as on a full disk. Two show a fault in MIGraphX."""
+        if folder.is_second_try(job.key):
+            self.leave_out(
+                "MIGraphX cannot load what it has saved, though the file is as it was written; its "
+                "reason is on stderr. Each start compiles, and stores nothing"
+            )
+            return False
+        _warn_once(
+            f"MIGraphX cannot load the program that it saved for {self._describe(job.variant)}. "
+            "It is compiled and stored once more."
+        )
+        return True
+
     def _store(
-        self, request: MigraphxRequest, job: Job, folder: CacheFolder, show_life: Callable[[], None]
+        self,
+        request: MigraphxRequest,
+        job: Job,
+        folder: CacheFolder,
+        show_life: Callable[[], None],
+        second_try: bool,
     ) -> None:
         def save(path: str) -> bool:
             request.start_save(path)
@@ -159,7 +192,7 @@ class Compiler:
         shapes = {name: list(shape) for name, shape in job.variant.shapes}
         label = Label(self.model, shapes, job.variant.target, job.ingredients.precision)
         try:
-            folder.store(job.key, label, save)
+            folder.store(job.key, label, save, second_try=second_try)
             misses.note_stored(folder, job.ingredients)
         except OSError as error:
             self._folder_failed(error)

@@ -78,6 +78,10 @@ class GpuOwner(Owner):
         return self._recipe.cache.compiler if self._recipe.cache else None
 
     @property
+    def compiling(self) -> bool:
+        return bool(self.compiler and self.compiler.compiles.running)
+
+    @property
     def busy(self) -> bool:
         return self.calls.count > 0
 

@@ -23,6 +23,9 @@ class Entry(Protocol):
     @property
     def busy(self) -> bool: ...
 
+    @property
+    def compiling(self) -> bool: ...
+
     last_used: float
     record: "Record"
 
