@@ -66,7 +66,7 @@ class Settings:
 
     @property
     def names_device(self) -> bool:
-        return self.device is not None and not self.auto_device
+        return self.device is not None and not (self.auto_device or is_cpu(self.device))
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,17 @@ class CacheSettings:
 
 def is_auto(device: object) -> bool:
     return isinstance(device, str) and unquoted(device).lower() == "auto"
+
+
+def is_cpu(device: object) -> bool:
+    """PyTorch's `device("cpu")` counts too."""
+    return unquoted(str(device)).lower() == "cpu"
+
+
+def cpu_setting(device_keyword: object) -> str | None:
+    """The setting that asks for the CPU, if one does. A `device_id` says only which GPU."""
+    setting, device = _first("device", device_keyword, {}, ())
+    return setting if is_cpu(device) else None
 
 
 def session_settings(keywords: Keywords, options: Mapping[str, str]) -> Settings:

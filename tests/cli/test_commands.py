@@ -9,6 +9,7 @@ import pytest
 
 from ortrocm.cli import devices, main
 from ortrocm.cli.shapes import parse_shape
+from ortrocm.providers import precision
 from ortrocm.sizes import GIB, MIB
 from tests.models import chain, minilm
 from tests.support import AMD, CPU, amd_builds, builds, card_file, cli, host, run
@@ -94,6 +95,50 @@ def test_bench_suggests_a_limit_that_works(driver, tmp_path):
     assert "Out of memory" in cli(*arguments, "--memory-limit", "30MiB").stderr
 
 
+@amd_builds
+@host("radeon")
+def test_bench_times_each_shape_and_its_limit_serves_them_all(driver):
+    driver.compiler_prints = 1
+    shapes = ("--shape", "x=4096x256", "--shape", "x=2x256")
+    found = report("bench", *shapes)
+    large, small = found["timings"]
+    assert (large["shapes"], small["shapes"]) == ({"x": [4096, 256]}, {"x": [2, 256]})
+    assert large["runs"] + small["runs"] < driver.gpu.gemms
+    assert found["latency_ms"] == small["latency_ms"] != large["latency_ms"]
+    assert found["memory"]["peak"] >= driver.handle_workspace + 8 * MIB
+
+
+@builds("migraphx", "plugin")
+@host("radeon")
+def test_bench_passes_options_on_and_the_plan_shows_the_precision(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(chain())
+    shapes = ("--shape", "x=1x8", "--shape", "x=2x8")
+    text = cli("bench", path, "--option", "migraphx_fp16_enable=1", *shapes).stdout
+    assert "  precision: fp16\n" in text
+    assert text.count("latency:") == 2
+    assert {entry["precision"] for entry in report("cache")["entries"]} == {"fp16"}
+    result = cli("bench", "--option", "migraphx_fp61_enable=1")
+    assert (result.returncode, "Did you mean" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "variables", "shown"),
+    [
+        ({}, {}, "the model's own"),
+        ({"migraphx_fp16_enable": "0"}, {}, "the model's own"),
+        ({"fp8_enable": "1", "migraphx_bf16_enable": "1"}, {}, "fp8 and bf16"),
+        ({}, {"ORT_MIGRAPHX_FP16_ENABLE": "1"}, "fp16"),
+        ({"migraphx_fp16_enable": "1"}, {"ORT_MIGRAPHX_FP16_ENABLE": "0"}, "the model's own"),
+    ],
+)
+def test_the_precision_follows_the_variables_before_the_options(
+    options, variables, shown, monkeypatch
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert precision.describe(options) == shown
+
+
 @builds("rocm", "cpu")
 @host("no_gpu")
 def test_bench_without_a_gpu_runs_on_the_cpu_and_says_why():
@@ -115,6 +160,8 @@ def test_bench_without_a_gpu_runs_on_the_cpu_and_says_why():
         (["--threads", "0"], "not a number from 1 to 256"),
         (["--threads", "2", "--all-gpus"], "leave --threads out"),
         (["--allocator", "arena"], "names no allocator"),
+        (["--option", "fp16"], "is not like migraphx_fp16_enable=1"),
+        (["--device", "cpu", "--option", "a=1"], "--option is for a GPU's provider"),
         (["--shape", "z=1"], "the inputs are x"),
         (["--shape", "x=1x2"], "the model wants ['batch', 256]"),
     ],

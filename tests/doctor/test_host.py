@@ -172,6 +172,7 @@ def test_memory_sources_that_fail_or_disagree(driver):
 @host("radeon")
 def test_what_only_a_real_session_shows(driver):
     assert only(doctor(ORTROCM_MEMORY_LIMIT="80"), "session")[1] == "unset ORTROCM_MEMORY_LIMIT"
+    assert only(doctor(ORTROCM_DEVICE="cpu"), "session")[1] == "unset ORTROCM_DEVICE"
     driver.skip_arithmetic = 1
     assert "The GPU computed" in only(doctor(), "session")[0]
     driver.gpu.rejected = 1

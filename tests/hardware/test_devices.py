@@ -146,7 +146,7 @@ def test_ways_to_name_a_device():
     for name in ("cuda:2", "GPU 2", " 'hip:2' ", "rocm:2", TorchDevice(), "\ufeff2\r\n"):
         assert survey().find(name).device == third
     assert survey().find("cuda").device.index == 0
-    for name, cause in (("cpu", "CPUExecutionProvider"), ("0,1", "SessionPool")):
+    for name, cause in (("cpu", "does not name a GPU"), ("0,1", "SessionPool")):
         with pytest.raises(ValueError, match=cause):
             survey().find(name)
     for missing in ("cuda:4", 4, -1, "0000:84:00.0", "GPU-0000000000000001"):

@@ -26,6 +26,13 @@ def test_without_a_gpu_tests_skip_or_fail(suite):
 
 
 @host("radeon")
+def test_a_device_of_cpu_counts_as_no_gpu(suite):
+    found, output = suite(MARKED, ORTROCM_DEVICE="cpu")
+    assert found == {"marked": "SKIPPED", "fixture": "SKIPPED", "plain": "PASSED"}
+    assert "ORTROCM_DEVICE=cpu keeps sessions off the GPU" in output
+
+
+@host("radeon")
 def test_it_is_inert_until_used(suite, driver):
     code = """
         def test_inert(pytestconfig):

@@ -44,6 +44,14 @@ def measure(run: Callable[[], Any], check: Callable[[Any], None], threads: int) 
     return {"threads": threads, "runs": len(times), "latency_ms": latency, "runs_per_second": rate}
 
 
+def render(timing: dict[str, Any]) -> list[str]:
+    threads = f" on {timing['threads']} threads" if timing["threads"] > 1 else ""
+    return [
+        "latency:    " + "  ".join(f"{p} {ms:.3f} ms" for p, ms in timing["latency_ms"].items()),
+        f"throughput: {timing['runs_per_second']:,.1f} runs/s over {timing['runs']} runs{threads}",
+    ]
+
+
 def _run_with_progress(run: Callable[[], Any]) -> Any:
     from rich.console import Console
     from rich.progress import Progress

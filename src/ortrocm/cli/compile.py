@@ -7,32 +7,24 @@ import os
 import signal
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from ortrocm import settings
 from ortrocm.cli import bench
+from ortrocm.cli.options import add_option_argument
+from ortrocm.cli.shapes import in_turn
 from ortrocm.compiling.cache_key import format_shapes
 from ortrocm.compiling.compiler import Compiler
 from ortrocm.errors import OrtRocmError
 from ortrocm.providers.options import MIGRAPHX
 from ortrocm.session import session_class
 
-Shapes = dict[str, list[int]]
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
     bench.add_shape_argument(parser, "an input's shape; name the input again for another program")
-    parser.add_argument(
-        "--option",
-        action="append",
-        default=[],
-        type=parse_option,
-        metavar="NAME=VALUE",
-        help="a provider option that the program will pass too, like migraphx_fp16_enable=1",
-    )
+    add_option_argument(parser, "a provider option that the program will pass too")
     parser.add_argument("--device", help='an index, PCI address or UUID, or "auto"')
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -43,7 +35,9 @@ def execute(arguments: argparse.Namespace) -> int:
 
     if not os.path.isfile(arguments.model):
         raise ValueError(f"There is no model file {arguments.model!r}.")
-    options, runs = dict(arguments.option), _runs(arguments.shape)
+    if setting := settings.cpu_setting(arguments.device):
+        raise ValueError(f"Only a GPU has programs to compile, and {setting} is 'cpu'.")
+    options, runs = dict(arguments.option), in_turn(arguments.shape)
     if not (folder := settings.cache_settings(options).folder):
         raise ValueError("The compile cache is turned off. Set ORTROCM_CACHE_DIR to a folder.")
     keywords = {"providers": [(MIGRAPHX, options)], "device": arguments.device, "require_gpu": True}
@@ -66,27 +60,6 @@ def execute(arguments: argparse.Namespace) -> int:
     report = {"model": arguments.model, "folder": folder, "runs": results}
     print(json.dumps(report, indent=2) if arguments.json else f"The programs are in {folder}.")
     return 0
-
-
-def parse_option(text: str) -> tuple[str, str]:
-    name, separator, value = text.partition("=")
-    if not (name.strip() and separator):
-        raise argparse.ArgumentTypeError(f"{text!r} is not like migraphx_fp16_enable=1")
-    return name.strip(), value.strip()
-
-
-def _runs(given: list[tuple[str, list[int]]]) -> list[Shapes]:
-    """The nth shape of each input goes with the others' nth. An only one goes with all."""
-    by_input = defaultdict(list)
-    for name, shape in given:
-        by_input[name].append(shape)
-    count = max(map(len, by_input.values()), default=1)
-    if uneven := [name for name, shapes in by_input.items() if len(shapes) not in (1, count)]:
-        raise ValueError(
-            f"--shape names {uneven[0]!r} {len(by_input[uneven[0]])} times, and another input "
-            f"{count} times. Name each input once, or once for each of the {count} programs."
-        )
-    return [{name: s[n % len(s)] for name, s in by_input.items()} for n in range(count)]
 
 
 def _compiler_of(session: Any) -> Compiler:

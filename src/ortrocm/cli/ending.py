@@ -1,11 +1,12 @@
 """Ends every command with an exit status and at most one remark, on any terminal."""
 
 import contextlib
+import ctypes
 import io
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ortrocm import variables
 from ortrocm.errors import OrtRocmError
@@ -40,6 +41,20 @@ def remark(message: object) -> None:
     text = printable(str(message), keep="\n\t")
     with contextlib.suppress(OSError):  # stderr may be on the full disk too
         print(f"ortrocm: {text}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """MIGraphX prints to stdout while it compiles."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _prepare_streams() -> None:

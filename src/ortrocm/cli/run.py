@@ -24,7 +24,8 @@ _ISOLATING = re.compile(r"-[bBdiOPqRsuvx]*([EIS])")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--memory-limit", help="for each session, such as 6GiB or 50%%")
     parser.add_argument(
-        "--device", help='an index, PCI address or UUID, or "auto"; it becomes device 0'
+        "--device",
+        help='an index, PCI address or UUID, or "auto", which becomes device 0; or "cpu"',
     )
     parser.add_argument(
         "--require-gpu", action="store_true", help="make falling back on the CPU an error"
@@ -50,7 +51,13 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.require_gpu:
         os.environ["ORTROCM_REQUIRE_GPU"] = "1"
     wanted = settings.session_settings(settings.Keywords(), {})
-    if arguments.device is not None:
+    if setting := settings.cpu_setting(arguments.device):
+        if wanted.require_gpu:
+            required = "--require-gpu" if arguments.require_gpu else "ORTROCM_REQUIRE_GPU"
+            named = setting if arguments.device is None else "--device"
+            raise ValueError(f"{named}=cpu contradicts {required}. Leave one of them out.")
+        os.environ["ORTROCM_DEVICE"] = "cpu"
+    elif arguments.device is not None:
         os.environ.pop("ORTROCM_DEVICE", None)
         if not settings.is_auto(arguments.device):
             os.environ.update(variables_for_only(survey().find(arguments.device, "--device")))

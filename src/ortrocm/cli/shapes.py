@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections import defaultdict
 
 from ortrocm.sizes import unquoted
 
@@ -30,3 +31,17 @@ def parse_shape(text: str) -> tuple[str, list[int]]:
         if not re.fullmatch(r"[1-9](_?[0-9]){0,18}", size):
             raise refuse(f"has {size!r} for a dimension, which must be a whole number above 0")
     return name, [int(size) for size in sizes]
+
+
+def in_turn(given: list[tuple[str, list[int]]]) -> list[dict[str, list[int]]]:
+    """The nth shape of each input goes with the others' nth. An only one goes with all."""
+    by_input = defaultdict(list)
+    for name, shape in given:
+        by_input[name].append(shape)
+    count = max(map(len, by_input.values()), default=1)
+    if uneven := [name for name, shapes in by_input.items() if len(shapes) not in (1, count)]:
+        raise ValueError(
+            f"--shape names {uneven[0]!r} {len(by_input[uneven[0]])} times, and another input "
+            f"{count} times. Name each input once, or once for each of the {count} runs."
+        )
+    return [{name: s[n % len(s)] for name, s in by_input.items()} for n in range(count)]

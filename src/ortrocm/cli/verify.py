@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import ctypes
 import dataclasses
 import json
 import math
@@ -12,11 +11,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ortrocm.cli.compile import killed_by_ctrl_c, parse_option
-from ortrocm.cli.ending import remark
+from ortrocm.cli.compile import killed_by_ctrl_c
+from ortrocm.cli.ending import remark, stdout_to_stderr
+from ortrocm.cli.options import add_option_argument, providers_for
 from ortrocm.cli.shapes import parse_shape
 from ortrocm.compiling.cache_key import format_shapes
-from ortrocm.providers.options import MIGRAPHX
 from ortrocm.session import session_class
 from ortrocm.text import printable
 from ortrocm.verification.result import Verification
@@ -34,14 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=1x128",
         help="a made-up input's shape; an open batch is 1, and other open dimensions are 32",
     )
-    parser.add_argument(
-        "--option",
-        action="append",
-        default=[],
-        type=parse_option,
-        metavar="NAME=VALUE",
-        help="a provider option, like migraphx_fp16_enable=1",
-    )
+    add_option_argument(parser, "a provider option")
     parser.add_argument("--device", help='an index, PCI address or UUID, or "auto"')
     parser.add_argument("--rtol", type=float, help="the relative error allowed in each element")
     parser.add_argument("--atol", type=float, help="the absolute error allowed in each element")
@@ -60,9 +52,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if len(shapes) < len(arguments.shape):
         raise ValueError("--shape names an input twice. Run the command once for each shape.")
     feed = None if arguments.inputs is None else read_feed(arguments.inputs)
-    providers = [(MIGRAPHX, dict(arguments.option))] if arguments.option else None
-    keywords = {"providers": providers, "device": arguments.device}
-    with _stdout_to_stderr(), killed_by_ctrl_c(), _progress_bar() as progress:
+    keywords = {"providers": providers_for(arguments.option), "device": arguments.device}
+    with stdout_to_stderr(), killed_by_ctrl_c(), _progress_bar() as progress:
         tolerance = arguments.rtol, arguments.atol
         verifier = Verifier(arguments.model, *tolerance, arguments.save_case, keywords, progress)
         result = verifier.verify(feed, shapes)
@@ -124,20 +115,6 @@ def _about_case(arguments: argparse.Namespace, nodes: int) -> str:
         "hold the model's weights and your input, so look before you share them. To repeat it:\n"
         f"  {shlex.join(command)}"
     )
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """MIGraphX prints to stdout while it compiles."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        ctypes.CDLL(None).fflush(None)
-        os.dup2(saved, 1)
-        os.close(saved)
 
 
 @contextlib.contextmanager

@@ -45,7 +45,7 @@ def explain(result: child.Result) -> Finding:
     subject = "A trial session" if imported(result) else "Importing ONNX Runtime"
     check = "session" if imported(result) else "installation"
     seen = f"{subject} {result.problem}"
-    if setting := re.match(r"(?:Value|NoDevice)Error: (ORTROCM_\w+)", result.error):
+    if setting := re.match(r"(?:Value|NoDevice|Provider)Error: (ORTROCM_\w+)", result.error):
         return Finding(check, ERROR, seen, f"unset {setting[1]}")
 
     blamed = _blamed(result)

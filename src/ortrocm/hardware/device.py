@@ -43,9 +43,7 @@ def parse_device(value: object, setting: str = "device") -> int | str | Device:
         return f"{int(match[1] or '0', 16):04x}:{match[2]}"
     if _UUID.fullmatch(text):
         return f"GPU-{text[4:].replace('x', 'X')}"
-    if text == "cpu":
-        advice = 'For the CPU, leave it out and pass providers=["CPUExecutionProvider"].'
-    elif "," in text or text == "all":
+    if "," in text or text == "all":
         advice = f"A session runs on one; a SessionPool spreads over several. {advice}"
     raise ValueError(f"{setting}={value!r} does not name a GPU. {advice}")
 

@@ -10,6 +10,7 @@ import os
 import threading
 from typing import Any
 
+from ortrocm import settings
 from ortrocm.patching import startup
 from ortrocm.providers.choice import HOST_PROVIDERS, MANAGED
 from ortrocm.providers.options import CPU, CUDA
@@ -32,7 +33,7 @@ def report_sessions(session_class: Any) -> None:
             reminder.cancel()
         create(session, providers, *arguments)
         model = repr(session._model_path) if session._model_path else "a model from bytes"
-        if for_cpu:
+        if for_cpu and not settings.cpu_setting(None):
             reminder.start()
         elif startup.as_cuda() and session.plan.device:
             overrides.note(names, model)

@@ -37,6 +37,10 @@ def open_replicas(
     chosen: list[Any] = [gpu.device for gpu in candidates()] if devices is None else list(devices)
     if not chosen and devices is not None:
         raise ValueError("devices is empty. Name a GPU, or pass None for all of them.")
+    if len(chosen) > 1 and any(map(settings.is_cpu, chosen)):
+        raise ValueError('A pool runs on GPUs or on the CPU. Pass devices=["cpu"], or only GPUs.')
+    if devices is None and settings.cpu_setting(None):
+        chosen = []
     session_type = session_class(required=True)
     if devices is None and len(chosen) > 1:
         _remark_on_device_settings(keywords["providers"], keywords["provider_options"])

@@ -5,6 +5,7 @@ from typing import Any
 
 import pytest
 
+from ortrocm import settings
 from ortrocm.hardware.discovery import survey
 from ortrocm.loading import registry
 from ortrocm.pytest_plugin import budget, share, summary
@@ -112,7 +113,12 @@ def _settle_budget(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
 
 
 def _need_gpu(config: pytest.Config) -> None:
-    if not (found := survey()).gpus:
-        if config.getoption("--rocm-required"):
-            pytest.fail(f"--rocm-required is set. {found.describe()}", pytrace=False)
-        pytest.skip(" ".join(found.describe().split()))
+    if setting := settings.cpu_setting(None):
+        problem = f"{setting}=cpu keeps sessions off the GPU."
+    elif not (found := survey()).gpus:
+        problem = found.describe()
+    else:
+        return
+    if config.getoption("--rocm-required"):
+        pytest.fail(f"--rocm-required is set. {problem}", pytrace=False)
+    pytest.skip(" ".join(problem.split()))

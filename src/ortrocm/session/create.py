@@ -34,7 +34,7 @@ from ortrocm.memory.budget import compute_budget
 from ortrocm.memory.plan import Plan
 from ortrocm.model.source import ModelSource
 from ortrocm.ort import c_api, metadata
-from ortrocm.providers import installed, options
+from ortrocm.providers import installed, options, precision
 from ortrocm.providers.choice import HOST_PROVIDERS, Choice
 from ortrocm.providers.options import CPU, Options
 from ortrocm.providers.trial import Trials, loading_problem
@@ -61,6 +61,8 @@ class Request:
 
 
 def create(request: Request, replaced: Owner | None = None) -> Owner:
+    if setting := settings.cpu_setting(request.keywords.device):
+        request = _for_cpu_alone(request, setting)
     attached = not request.providers and _has_providers(request.options)
     choice = installed.resolve(request.providers, request.options)
     wanted = installed.on_attached_gpu(
@@ -112,6 +114,22 @@ def create_unmanaged(request: Request, providers: dict[str, Options], reason: st
     provider = next((name for name in stock._providers if name not in HOST_PROVIDERS), CPU)
     steps = (f"not as asked: {reason}",) if reason else ()
     return Owner(LoadedModel(stock), Plan(provider, None, None, None, False, steps))
+
+
+def _for_cpu_alone(request: Request, setting: str) -> Request:
+    """A keyword that asks for the CPU beats ORTROCM_REQUIRE_GPU, as `providers` does."""
+    by_keyword = request.keywords.require_gpu is not None
+    if session_settings(request.keywords, {}).require_gpu and (by_keyword or setting != "device"):
+        required = "require_gpu=True" if by_keyword else "ORTROCM_REQUIRE_GPU"
+        raise ProviderError(f"{setting}='cpu' contradicts {required}. Leave one of them out.")
+    if _has_providers(request.options):
+        raise ValueError(
+            f"{setting}='cpu' cannot be applied: the session options have providers attached, and "
+            "nothing can take those out. Pass options without them."
+        )
+    if others := [name for name in request.providers if name != CPU]:
+        log.info("%s='cpu' leaves out %s", setting, ", ".join(others))
+    return replace(request, providers={CPU: request.providers.get(CPU, {})})
 
 
 def fallback_providers(providers: Any) -> list[str]:
@@ -235,6 +253,8 @@ def _create_on_amd(
             enforced_by.trimmable_arena,
         )
         name = choice.amd[0].name
+        if choice.amd[0].compiles_for_each_shape:
+            steps.append(f"precision: {precision.describe(providers[name])}")
         plan = Plan(name, device, memory, budget.limit, enforced, (*budget.steps, *steps))
         owner = GpuOwner(recipe, plan, wanted.name, wanted.unload_after)
     except BaseException:

@@ -47,7 +47,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
     """onnxruntime.InferenceSession, on the right AMD GPU and within a memory limit.
 
     memory_limit: bytes, a size ("6GiB"), a share of the GPU ("50%", 0.5), "auto" or "none".
-    device: an index, PCI address, UUID or Device, or "auto" for the least loaded GPU.
+    device: an index, PCI address, UUID or Device, "auto" for the least loaded GPU, or "cpu".
         The default is the first discrete GPU.
     require_gpu: raise instead of warning when the session would run on the CPU.
     reserve: book `memory_limit` against other ortrocm sessions, in any process.

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ortrocm import settings
 from ortrocm.errors import OrtRocmError
 from ortrocm.loading.cpu_session import without_files
 from ortrocm.loading.loaded_model import Stock
@@ -84,6 +85,8 @@ class Verifier:
         keywords: Mapping[str, Any],
         progress: Progress = lambda *_: None,
     ) -> None:
+        if setting := settings.cpu_setting(keywords.get("device")):
+            raise ValueError(f"{setting}='cpu' leaves no GPU to be compared with the CPU.")
         self._model = model if isinstance(model, bytes) else os.fspath(model)
         self._tolerance = _tolerance(rtol, atol)
         self._folder = None if case_folder is None else _unused(Path(case_folder))
