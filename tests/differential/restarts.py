@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 
 from tests.differential import hangs
 from tests.differential.search import EDITION, Search
@@ -19,6 +20,8 @@ def main(search, journal_path):
     os.environ["ORTROCM_CACHE_DIR"] = os.path.join(os.environ["XDG_CACHE_HOME"], "ortrocm")
     with tempfile.TemporaryDirectory() as folder:
         for start in range(settings.starts):
+            if time.monotonic() > settings.deadline:
+                break
             command = [sys.executable, "-X", "faulthandler", "-m", "tests.differential.worker"]
             environment = {**os.environ, EDITION: str(start % 2)}
             worker = subprocess.Popen([*command, search, journal_path, folder], env=environment)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,7 @@ class Search:
     starts: int = 1
     scripts: Sequence[str] = ()  # fixed programs, which then take the place of the random ones
     patience: float = 20  # the seconds for which a step may sleep before it counts as a hang
+    deadline: float = math.inf  # the `time.monotonic()` after which no program begins
 
     @classmethod
     def from_json(cls, text):

@@ -4,6 +4,7 @@ Compares ortrocm with stock on new seeds, on a simulated host, until the time is
 """
 
 import argparse
+import math
 import secrets
 import sys
 import time
@@ -17,7 +18,7 @@ from tests.simulator.build import distribution
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description="Compare ortrocm with stock on random programs.")
-    parser.add_argument("--minutes", type=float, default=5, help="start no seed after this long")
+    parser.add_argument("--minutes", type=float, default=5, help="start no program after this long")
     parser.add_argument("--seed", type=int, help="replay this seed, and no other")
     parser.add_argument("--examples", type=int, default=50, help="programs for each seed")
     parser.add_argument(
@@ -37,19 +38,18 @@ def parse_arguments():
     return parser.parse_args()
 
 
-def new_seeds(minutes):
-    end = time.monotonic() + 60 * minutes
-    yield secrets.randbits(32)
-    while time.monotonic() < end:
-        yield secrets.randbits(32)
-
-
 def searches(arguments):
-    if arguments.scripts:
-        return [Search(0, 0, HAZARDS, scripts=arguments.scripts)]
-    seeds = new_seeds(arguments.minutes) if arguments.seed is None else [arguments.seed]
     settings = arguments.examples, arguments.hazards, arguments.shrink, arguments.starts
-    return (Search(seed, *settings) for seed in seeds)
+    if arguments.scripts:
+        yield Search(0, 0, HAZARDS, scripts=arguments.scripts)
+    elif arguments.seed is not None:
+        yield Search(arguments.seed, *settings)
+    else:
+        end = time.monotonic() + 60 * arguments.minutes
+        # A search that shrinks has found a failure, which the end of the time must not hide.
+        deadline = math.inf if arguments.shrink else end
+        while time.monotonic() < end:
+            yield Search(secrets.randbits(32), *settings, deadline=deadline)
 
 
 def main():
@@ -73,7 +73,7 @@ def main():
         f"in {sum(report.examples for report in reports)} programs "
         f"and {sum(report.steps for report in reports)} steps."
     )
-    return 1 if failures else 0
+    return 1 if failures or not any(report.steps for report in reports) else 0
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 import faulthandler
 import logging
 import sys
+import time
 import warnings
 
 import hypothesis
 import onnxruntime
 from hypothesis import HealthCheck, Phase
+from hypothesis.errors import FlakyStrategyDefinition
 from hypothesis.stateful import run_state_machine_as_test
 
 from tests.differential.comparison import Comparison
@@ -25,6 +27,10 @@ STEPS = 30
 
 class Difference(BaseException):
     """Hypothesis lets this through. It would replay an Exception, which timing may not repeat."""
+
+
+class TimeIsUp(BaseException):
+    """It ends a search between two programs. Hypothesis lets this through as well."""
 
 
 class ProgramsUntilFailure(Programs):
@@ -50,6 +56,8 @@ def explore(search, journal, stock, folder):
 
     @hypothesis.seed(search.seed)
     def new_example():
+        if time.monotonic() > search.deadline:
+            raise TimeIsUp
         journal(NEW_EXAMPLE)
         machine = Programs if search.shrink else ProgramsUntilFailure
         return machine(Comparison(driver, stock, folder, journal), search.hazards)
@@ -71,7 +79,12 @@ def explore(search, journal, stock, folder):
         suppress_health_check=list(HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,  # the journal tells the steps
     )
-    run_state_machine_as_test(new_example, settings=settings)
+    try:
+        run_state_machine_as_test(new_example, settings=settings)
+    except (TimeIsUp, FlakyStrategyDefinition) as error:
+        # As the exception passes, Hypothesis may complain that this program drew nothing.
+        if not any(isinstance(each, TimeIsUp) for each in (error, error.__context__)):
+            raise
 
 
 def main(search, journal_path, folder):
