@@ -154,6 +154,16 @@ def oldest_migraphx(session):
 
 
 @nox.session(default=False)
+def releases(session):
+    """ONNX Runtime's private layouts, on each release in ort/versions.py or in the arguments."""
+    install(session, "cpu", *GROUPS("test"))
+    for release in session.posargs or [f"1.{minor}" for minor in range(17, 33)]:
+        numpy = "numpy<2" if release in ("1.17", "1.18") else "numpy"
+        session.install(f"onnxruntime=={release}.*", numpy)
+        session.run("python", "-m", "pytest", "tests/ort/test_layouts.py")
+
+
+@nox.session(default=False)
 def sanitizers(session):
     """The C++ under ASan and UBSan, then under TSan."""
     require_simulator(session)

@@ -41,6 +41,9 @@ void bind_process(py::module_& module) {
       },
       WithoutGil());
   module.def(
+      "library_imports",
+      [](const std::string& path) { return LoadedLibrary::at(path).imports(""); }, WithoutGil());
+  module.def(
       "library_exporting_globally",
       [](const char* function) { return library_at(global_symbol(function)); }, WithoutGil());
   module.def(
@@ -74,6 +77,12 @@ void bind_vendors(py::module_& module) {
           "copy_to_host",
           [](const Hip& hip, uintptr_t to, uintptr_t from, size_t size) {
             hip.copy_to_host(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), size);
+          },
+          WithoutGil())
+      .def(
+          "wait_for_stream",
+          [](const Hip& hip, uintptr_t stream) {
+            hip.wait_for_stream(reinterpret_cast<void*>(stream));
           },
           WithoutGil())
       .def("clear_error", &Hip::clear_error);

@@ -1,5 +1,7 @@
 #include "placement.h"
 
+#include <malloc.h>
+
 #include <atomic>
 #include <utility>
 
@@ -16,8 +18,11 @@ std::atomic<bool> placing{false};
 thread_local void* next_place = nullptr;
 
 void* hooked_new(size_t size) {
-  if (placing.load(std::memory_order_relaxed) && next_place)
-    return std::exchange(next_place, nullptr);
+  if (placing.load(std::memory_order_relaxed) && next_place) {
+    void* place = std::exchange(next_place, nullptr);
+    // A far smaller request is not for the object, and its owner would free the place.
+    if (size_t room = malloc_usable_size(place); room / 2 < size && size <= room) return place;
+  }
   return real_new.load()(size);
 }
 

@@ -71,6 +71,10 @@ Memory Hip::memory(int ordinal) const {
   return Memory::from_free(free, total);
 }
 
+void Hip::wait_for_stream(void* stream) const {
+  check(functions_.synchronize_stream(stream), "hipStreamSynchronize");
+}
+
 void Hip::copy_to_host(void* to, const void* from, size_t size) const {
   check(functions_.synchronize(), "hipDeviceSynchronize");  // a copy waits for no other stream
   check(functions_.memcpy(to, from, size, hip_api::kDeviceToHost), "hipMemcpy");

@@ -53,6 +53,7 @@ class Hip {
   std::vector<HipDevice> devices() const;
   Memory memory(int ordinal) const;
   void copy_to_host(void* to, const void* from, size_t size) const;
+  void wait_for_stream(void* stream) const;
 
   // From ROCm 7 an error stays on the thread until it is read, and fails the next kernel launch.
   void clear_error() const { functions_.get_last_error(); }

@@ -121,7 +121,7 @@ def test_any_gpu_request_becomes_the_amd_provider(asked, driver, caplog):
     session.run(None, rows())
     assert (session.plan.provider, session.plan.limit) == (AMD, 2 * 10**9)
     assert [held > 0 for held in driver.allocated] == [False, True]
-    assert len(caplog.messages) == 1
+    assert sum(message.startswith("For this build") for message in caplog.messages) == 1
     assert "cudnn_conv_algo_search is dropped" in caplog.text
     if AMD == ROCM:
         assert session.get_provider_options()[ROCM]["miopen_conv_use_max_workspace"] == "0"

@@ -77,7 +77,7 @@ def test_a_model_stays_while_unloading_would_free_nothing_or_leave_a_pointer_dan
     binding = in_arena.io_binding()
     run_to_gpu(in_arena, binding, numbers(0.01))
     reached_into = ortrocm.InferenceSession(shifting(1))
-    onnxruntime.capi._pybind_state.SessionIOBinding(reached_into._sess)
+    _native_binding = onnxruntime.capi._pybind_state.SessionIOBinding(reached_into._sess)
     owners = [session._lifecycle.owner for session in (in_arena, reached_into)]
     assert [owner.unload_if_idle("a test") for owner in owners] == [False, False]
     with pytest.raises(ortrocm.OrtRocmError, match="_sess"):

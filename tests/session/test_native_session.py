@@ -38,6 +38,24 @@ def test_a_wrapper_sees_the_runs_and_the_session_is_managed_again_after_it(drive
     assert (spy.run.call_count, session.memory_usage().held > 0) == (1, True)
 
 
+@amd_builds
+@host("radeon")
+def test_a_model_stays_only_while_the_program_holds_its_native_session(driver):
+    session = ortrocm.InferenceSession(chain())
+    assert hasattr(session, "_sess")
+    with mock.patch.object(session, "_sess"):
+        pass
+    session.unload()
+    assert driver.allocated == [0]
+
+    run = session._sess.run
+    with pytest.raises(ortrocm.OrtRocmError, match="holds its private `_sess`"):
+        session.unload()
+    del run
+    session.unload()
+    assert_answers(session)
+
+
 def test_closing_a_session_whose_native_one_was_replaced_closes_its_own():
     session = ortrocm.InferenceSession(chain(), providers=[CPU])
     session._sess = mock.Mock()

@@ -22,6 +22,10 @@ _FROM_MEMORY = (
     "its weights were given in memory, and reach the disk only in a folder that ORTROCM_CACHE_DIR "
     "names"
 )
+_NOR_BY_THE_PROVIDER = (
+    " The provider's own cache, which you have set, stays off too: it can return the programs of "
+    "another model."
+)
 _warned: set[str] = set()
 
 
@@ -138,7 +142,8 @@ class Compiler:
     def leave_out(self, reason: str) -> None:
         self.compiles.not_stored = reason
         if self.settings.folder:
-            _warn_once(f"The programs of {self.model} are not cached, because {reason}.")
+            also = _NOR_BY_THE_PROVIDER * self.settings.of_provider
+            _warn_once(f"The programs of {self.model} are not cached, because {reason}.{also}")
 
     def _load(self, request: MigraphxRequest, job: Job, folder: CacheFolder) -> bool | None:
         """None if the program has to be compiled."""

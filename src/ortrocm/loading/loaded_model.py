@@ -1,8 +1,9 @@
 """A native session and what it holds. It is replaced only as a whole."""
 
 import contextlib
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import onnxruntime
@@ -11,10 +12,12 @@ from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from ortrocm import _native
 from ortrocm.memory.account import SessionAccount
+from ortrocm.ort.run_entries import SHRINK
 
 Stock: Any = InferenceSession  # patch() replaces the public name
 _NATIVE_VIEWS = ("_sess", "_input_meminfos", "_output_meminfos", "_input_epdevices")
-SHRINK = "memory.enable_memory_arena_shrinkage"
+Shapes = dict[str, tuple[int, ...]]  # of a run's inputs
+BeforeRun = Callable[[Shapes], None]
 
 
 class StaleModel(Exception):
@@ -52,16 +55,19 @@ class LoadedModel:
         files: object = None,
         programs: object = None,
         weights_in_place: Callable[[], bool] | None = None,
+        before_run: Iterable[BeforeRun] = (),
     ) -> None:
         self.stock, self.account, self.memory = stock, account, memory
         self.pooled, self._trimmable_arena = pooled, trimmable_arena
         self._files = files  # a copy that it was loaded from
         self._programs = programs  # those that are kept for other shapes
         self.weights_in_place = weights_in_place
+        self.before_run = [*before_run, *[self._check_weights] * bool(weights_in_place)]
         self.last_shapes: dict[str, Any] | None = None  # of the latest run that has succeeded
         self.leases = _native.Leases()
         self.retired = False
-        self.exposed = False  # the program has been handed the native session
+        self.handed_out = False  # the program has been given the native session
+        self._own_references = self._references()
         self.dependants: weakref.WeakSet[Dependant] = weakref.WeakSet()
         # Only where ortrocm has turned stock's fallback off, and knows what else its `run` does.
         self._inputs: frozenset[str] | None = None
@@ -90,10 +96,15 @@ class LoadedModel:
             self.leases.when_idle(self._free)
 
     @property
+    def exposed(self) -> bool:
+        """Whether the program may hold the native session now. A mere `hasattr` lets go of it."""
+        return self.handed_out and self._references() > self._own_references
+
+    @property
     def freed(self) -> bool:
         return self.stock is None
 
-    def check_weights(self, shapes: dict[str, Any]) -> None:
+    def _check_weights(self, shapes: dict[str, Any]) -> None:
         """For a provider that reads its external weights again whenever the shapes change."""
         if shapes != self.last_shapes and self.weights_in_place and not self.weights_in_place():
             raise StaleModel
@@ -111,6 +122,9 @@ class LoadedModel:
             # Beside one of the model's runs, it would take library handles of its own.
             self.memory.copy(self.stock._sess.run, arguments, self.leases.count > 1)
 
+    def _references(self) -> int:
+        return sys.getrefcount(getattr(self.stock, "_sess", None))
+
     def _free(self) -> None:
         try:
             for dependant in list(self.dependants):
@@ -119,3 +133,4 @@ class LoadedModel:
             # The traceback of a failed run may keep `stock`, so it is emptied too.
             vars(self.stock).clear()
             self.stock = self._files = self._programs = None
+            self.before_run = []

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxruntime.capi import _pybind_state
-
 from ortrocm.compiling import compile_cache
 from ortrocm.loading.loaded_model import LoadedModel, Stock
+from ortrocm.loading.workarounds import Workarounds
 from ortrocm.memory.account import SessionAccount
 from ortrocm.model.source import ModelSource
-from ortrocm.ort import c_api, metadata, session_options
+from ortrocm.ort import c_api, copying, metadata, private, session_options
 from ortrocm.ort import variables as ort_variables
-from ortrocm.providers.options import CPU, Options
+from ortrocm.ort.versions import VERSION
+from ortrocm.providers.options import CACHE_OPTIONS, CACHE_VARIABLES, CPU, Options
 from ortrocm.providers.provider import Provider
 
 
@@ -24,10 +24,11 @@ class Recipe:
     providers: dict[str, Options]
     managed: Sequence[Provider]
     disabled_optimizers: set[str]
-    read_config_from_model: bool
     account: SessionAccount
     pooled: bool
     trimmable_arena: bool
+    options_are_a_copy: bool  # if not, they are the caller's, which must not be changed
+    workarounds: Workarounds
     variables: ort_variables.Variables = field(default_factory=ort_variables.current)
 
     # What has happened to the session since, which a model that is loaded again must show too.
@@ -37,11 +38,16 @@ class Recipe:
     later_calls: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
 
     cache: compile_cache.SessionCache | None = None
+    withheld: dict[str, Options] = field(default_factory=dict)  # from each provider
 
     def __post_init__(self) -> None:
         if provider := next((p for p in self.managed if p.compiles_for_each_shape), None):
             given = self.providers[provider.name]
             self.cache = compile_cache.for_session((provider.library,), given, self.source)
+            if self.cache and not (
+                self.source.reads_ep_context() or self.source.writes_ep_context()
+            ):
+                self._withhold_cache_folder(provider.name)
 
     def load(self, *, exclusive: bool) -> LoadedModel:
         serial = any(provider.compiles_for_each_shape for provider in self.managed)
@@ -78,7 +84,18 @@ class Recipe:
             files=files,
             programs=programs,
             weights_in_place=self.source.weights_in_place if rereads and not files else None,
+            before_run=self.workarounds.for_new_model(dynamic=dynamic),
         )
+
+    def _withhold_cache_folder(self, provider: str) -> None:
+        """AMD's fork loads every program that it finds there, whichever weights it holds. It does
+        so on threads of its own, where the hooks cannot tell whose call it is
+        (preload_mxr_cache_from_disk in migraphx_execution_provider.cc)."""
+        given = self.providers[provider]
+        self.withheld[provider] = {name: given[name] for name in CACHE_OPTIONS if name in given}
+        self.providers[provider] = {**given, **dict.fromkeys(self.withheld[provider], "")}
+        for variable in CACHE_VARIABLES:
+            self.variables.pop(variable, None)
 
     def _make_native(self, model: str | bytes) -> Any:
         providers = dict(self.providers)
@@ -86,9 +103,7 @@ class Recipe:
             providers.update((p.name, p.frugal(providers[p.name])) for p in self.managed)
         options = self._options_for_load()
         request = (*self.managed[0].request(options, providers), self.disabled_optimizers)
-        native = _pybind_state.InferenceSession(
-            options, model, isinstance(model, str), self.read_config_from_model
-        )
+        native = private.NativeSession(options, model, isinstance(model, str), False)
         if self.pooled:
             gpu_memory, index = self.account.gpu_memory, self.account.device.index
             c_api.initialize_with_allocator(
@@ -118,7 +133,7 @@ class Recipe:
         vars(stock).update(
             metadata.copies(native),
             _sess=native,
-            _sess_options=c_api.OptionsCopy(self.options) if added_to else native.session_options,
+            _sess_options=copying.copy(self.options) if added_to else native.session_options,
             _providers=native.get_providers(),
             _provider_options=native.get_provider_options(),
             _profiling_start_time_ns=native.get_profiling_start_time_ns,
@@ -130,6 +145,7 @@ class Recipe:
         )
         for provider in self.managed:
             reported = stock._provider_options.get(provider.name, {})
+            reported.update(self.withheld.get(provider.name, {}))
             provider.correct_report(reported, self.account.cap)
         return stock
 
@@ -139,7 +155,7 @@ class Recipe:
 
         The GPU can read pinned host memory, so even a weight that is read would be right there.
         """
-        return c_api.VERSION < (1, 25) and all(
+        return VERSION < (1, 25) and all(
             p.compiles_for_each_shape and not p.is_plugin for p in self.managed
         )
 
@@ -148,9 +164,9 @@ class Recipe:
         return self.has_run_short and self.trimmable_arena
 
     def _options_for_load(self) -> Any:
-        if c_api.obstacle():
+        if not self.options_are_a_copy:
             return self.options
-        options = c_api.OptionsCopy(self.options)
+        options = copying.copy(self.options)
         if self.pooled:
             c_api.ask_for_allocator(options)
         if self._is_frugal():

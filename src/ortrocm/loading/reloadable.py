@@ -50,7 +50,7 @@ def unload_obstacle(recipe: Recipe, model: LoadedModel | None) -> str | None:
     if model and not all(binding.can_leave() for binding in list(model.dependants)):
         return "without the guard, the inputs of its IOBindings cannot be carried over"
     if model and model.exposed:
-        return "the program has taken its private `_sess`, and may have pointers into that"
+        return "the program holds its private `_sess`, which would keep its memory"
     return recipe.source.obstacle()
 
 
@@ -85,8 +85,6 @@ def _state_in_operators(recipe: Recipe) -> str | None:
 def _unlisted_option(recipe: Recipe) -> str | None:
     if unknown := c_api.obstacle():
         return f"its SessionOptions cannot be kept as they were: {unknown}"
-    if recipe.read_config_from_model:
-        return "it takes its options from the model"
     if others := recipe.providers.keys() - {CPU, *(provider.name for provider in recipe.managed)}:
         return f"{min(others)} may keep state, which would be lost"
     names = [n for given in recipe.providers.values() for n, value in given.items() if is_on(value)]

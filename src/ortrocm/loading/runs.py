@@ -7,7 +7,8 @@ import onnxruntime
 from numpy import ndarray
 
 from ortrocm.loading.loaded_model import LoadedModel
-from ortrocm.loading.run_options import NO_SYNCHRONISE, config_entries, shrinking_our_gpu
+from ortrocm.loading.run_options import shrinking_our_gpu
+from ortrocm.ort.run_entries import NO_SYNCHRONISE, config_entries
 
 Shape = tuple[int, ...]
 
@@ -23,7 +24,7 @@ def run_feed(
     shapes = []
     for value in feed.values():  # before Python 3.12 a comprehension costs a call
         shapes.append(value.shape if type(value) is ndarray else shape_of(value))
-    if run_options is None and (memory := model.memory) and not model.weights_in_place:
+    if run_options is None and (memory := model.memory) and not model.before_run:
         return memory.run(method, (model, output_names, feed, None), 0, shapes, exclusive, True)
     return run(
         model,
@@ -48,7 +49,8 @@ def run(
     """Calls `function(*arguments, run_options)`. Runs of one `variant` keep the same outputs."""
     if (memory := model.memory) is None:
         return function(*arguments, run_options)
-    model.check_weights(by_name)
+    for step in model.before_run:
+        step(by_name)
     shapes = list(by_name.values())
     if run_options is None or not (entries := config_entries(run_options)):
         result = memory.run(function, (*arguments, run_options), variant, shapes, exclusive, True)

@@ -3,16 +3,21 @@
 
 def relu() -> bytes:
     """y = Relu(x) for float x[n]."""
-    return _model(b"Relu", inputs=1, rank=1)
+    return _model(b"Relu", inputs=1, axes=b"n")
+
+
+def relu_of_rows() -> bytes:
+    """y = Relu(x) for float x[n, w]."""
+    return _model(b"Relu", inputs=1, axes=b"nw")
 
 
 def square() -> bytes:
     """y = MatMul(x, x) for float x[n, n]."""
-    return _model(b"MatMul", inputs=2, rank=2)
+    return _model(b"MatMul", inputs=2, axes=b"nn")
 
 
-def _model(operator: bytes, inputs: int, rank: int) -> bytes:
-    shape = _field(2, *[_field(1, _field(2, b"n"))] * rank)
+def _model(operator: bytes, inputs: int, axes: bytes) -> bytes:
+    shape = _field(2, *(_field(1, _field(2, bytes([letter]))) for letter in axes))
     floats = _field(2, _field(1, _integer(1, 1), shape))
     node = _field(1, *[_field(1, b"x")] * inputs, _field(2, b"y"), _field(4, operator))
     x, y = _field(11, _field(1, b"x"), floats), _field(12, _field(1, b"y"), floats)

@@ -8,16 +8,16 @@ import onnxruntime
 
 from ortrocm import _native
 from ortrocm.ort import PYTHON_MODULE
+from ortrocm.ort.versions import VERSION, Private, untested
 
-VERSION = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
 USE_ENV_ALLOCATORS = "session.use_env_allocators"
 
 
 @functools.cache
 def obstacle() -> str | None:
     """Why the C API cannot be used, or None. The other functions here need None."""
-    if VERSION < (1, 17):
-        return "ONNX Runtime is older than 1.17"
+    if reason := untested(Private.INSTANCE, Private.SESSION_OPTIONS):
+        return reason
     options = onnxruntime.SessionOptions()
     try:
         options.register_custom_ops_library(_native.__file__)
@@ -32,7 +32,10 @@ def obstacle() -> str | None:
 
 
 class OptionsCopy(onnxruntime.SessionOptions):  # type: ignore[misc]
-    """A copy of a SessionOptions, with its custom operators and attached providers."""
+    """A copy of a SessionOptions, with its custom operators and attached providers.
+
+    It needs the C API, which `copying.copy` does not.
+    """
 
     def __init__(self, original: Any) -> None:
         super().__init__()
@@ -76,7 +79,7 @@ def initialize_with_allocator(
     place, so `for_plugin` it must stay.
     """
     # Up to 1.22 the Python module has an environment of its own, which only a session points to.
-    environment_of = native if VERSION < (1, 23) else None
+    environment_of = None if untested(Private.ENVIRONMENT) else native
     _allocator(gpu_memory, device_index).initialize(
         native.initialize_session, arguments, environment_of, for_plugin, weights_on_host
     )

@@ -7,7 +7,8 @@ import numpy
 import onnxruntime
 
 from ortrocm import _native
-from ortrocm.ort import c_api
+from ortrocm.ort import c_api, copying
+from ortrocm.ort.versions import VERSION
 
 T = TypeVar("T")
 
@@ -25,16 +26,16 @@ _KEYS_WITH_EFFECTS = (
 
 def config_keys(options: Any) -> list[str]:
     """All that are set, or up to 1.22 all that matter. It needs the C API."""
-    if c_api.VERSION >= (1, 23):
+    if VERSION >= (1, 23):
         return _native.config_keys(options)
     return [key for key in _KEYS_WITH_EFFECTS if c_api.config_entry(options, key) is not None]
 
 
 def hold_initializers(options: Any, names: Collection[str], files: Collection[str]) -> bool:
     """Options point into the caller's arrays, and show it only by refusing the same name again."""
-    if c_api.obstacle() or not names:
+    if not names or copying.obstacle(options):
         return False
-    probe, array = c_api.OptionsCopy(options), numpy.zeros(1, numpy.uint8)
+    probe, array = copying.copy(options), numpy.zeros(1, numpy.uint8)
     value = onnxruntime.OrtValue.ortvalue_from_numpy(array)
     try:
         probe.add_external_initializers(list(names), [value] * len(names))

@@ -15,12 +15,17 @@ from ortrocm.ort import PYTHON_MODULE
 T = TypeVar("T")
 Variables = dict[bytes, bytes]
 
+# With this, ONNX Runtime discards a session's options, and ours with them. So it is never shown:
+# `copying.from_model` applies it once, before a session is made.
+CONFIG_FROM_MODEL = "ORT_LOAD_CONFIG_FROM_MODEL"
 _READERS = [PYTHON_MODULE, "libonnxruntime", installation.PLUGIN_FILE]
 
 
 def current() -> Variables:
     pairs = (os.fsencode(entry).partition(b"=") for entry in _native.environment())
-    return {name: value for name, _, value in pairs if name.startswith(b"ORT_")}
+    found = {name: value for name, _, value in pairs if name.startswith(b"ORT_")}
+    found.pop(CONFIG_FROM_MODEL.encode(), None)
+    return found
 
 
 def call_with(variables: Variables, function: Callable[[], T]) -> T:

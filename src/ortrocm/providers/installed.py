@@ -10,7 +10,7 @@ from ortrocm import installation
 from ortrocm.errors import warn
 from ortrocm.hardware.discovery import survey
 from ortrocm.model import tiny_models
-from ortrocm.ort import c_api
+from ortrocm.ort import c_api, copying, private
 from ortrocm.providers import plugin_registration
 from ortrocm.providers.choice import INTERCHANGEABLE, Choice, choose
 from ortrocm.providers.migraphx_plugin import MigraphxPlugin
@@ -20,7 +20,7 @@ from ortrocm.settings import Settings
 
 def resolve(requested: dict[str, Options], session_options: Any) -> Choice:
     """The choice is empty if the options have providers attached that ortrocm passes through."""
-    has_providers = hasattr(session_options, "has_providers") and session_options.has_providers()
+    has_providers = copying.has_providers(session_options)
     attached = _attached_plugin(session_options) if has_providers else None
     if has_providers and not requested:
         return attached or Choice({})
@@ -30,6 +30,8 @@ def resolve(requested: dict[str, Options], session_options: Any) -> Choice:
     choice = choose(requested, _built_in(), others, plugin)
     if not (plugin and has_providers and plugin in choice.amd):
         return choice
+    if not attached and copying.obstacle(session_options) and plugin_registration.devices():
+        return Choice({})  # what is attached cannot be seen, and naming the plugin gives the CPU
     if not attached:
         reason = "AMD's plugin cannot join the providers that the session options have attached."
         return Choice({}, lacking=f"{reason} Pass options without them.")
@@ -69,15 +71,15 @@ def _built_in() -> list[str]:
 def _attached_plugin(session_options: Any) -> Choice | None:
     """Options do not tell what is attached to them, but a session made with them does."""
     names = {device.ep_name for device in plugin_registration.devices()}
-    if not names or c_api.obstacle():
+    if not names or copying.obstacle(session_options):
         return None
-    options = c_api.OptionsCopy(session_options)
+    options = copying.copy(session_options)
     options.optimized_model_filepath, options.enable_profiling = "", False
     options.log_severity_level = 4
     for key, value in (("session.load_model_format", "ONNX"), ("ep.context_enable", "0")):
         if c_api.config_entry(options, key):
             c_api.set_config_entry(options, key, value)
-    native = _pybind_state.InferenceSession(options, tiny_models.relu(), False, False)
+    native = private.parse(options, tiny_models.relu())
     ordinal = 0
     # Options that are meant for the caller's model can fail here, after the providers are set up.
     with contextlib.suppress(Exception):

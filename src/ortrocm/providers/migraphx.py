@@ -5,20 +5,26 @@ from typing import Any
 from ortrocm import installation
 from ortrocm._native import LibraryKind
 from ortrocm.hardware.device import Device
+from ortrocm.providers.migraphx_base import MigraphxBase
 from ortrocm.providers.options import MIGRAPHX, MIGRAPHX_CACHE_FOLDER, Options, without_quotes
-from ortrocm.providers.provider import Provider
 
 
-class Migraphx(Provider):
+class Migraphx(MigraphxBase):
     name = MIGRAPHX
     library = installation.MIGRAPHX_PROVIDER_FILE
     hooked = ((library, LibraryKind.PROVIDER), ("libmigraphx", LibraryKind.COMPILER))
-    compiles_for_each_shape = True
+
+    def is_tested_build(self) -> bool:
+        from ortrocm.ort import versions
+
+        return versions.is_tested_migraphx()
 
     def allocator_obstacle(self, given: Options) -> str | None:
-        from ortrocm.ort.c_api import VERSION
+        from ortrocm.ort.versions import VERSION
 
-        return "MIGraphX takes no other before ONNX Runtime 1.23" if VERSION < (1, 23) else None
+        if VERSION < (1, 23):
+            return "MIGraphX takes no other before ONNX Runtime 1.23"
+        return super().allocator_obstacle(given)
 
     def correct_report(self, reported: Options, limit: int | None) -> None:
         if MIGRAPHX_CACHE_FOLDER in reported:

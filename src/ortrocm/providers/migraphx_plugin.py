@@ -3,25 +3,26 @@
 What is said of it here holds for onnxruntime/onnxruntime-ep-amdgpu at a2ea3b2.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
-from ortrocm import installation
+from ortrocm import _native, installation
 from ortrocm._native import LibraryKind
+from ortrocm.errors import warn
+from ortrocm.hardware import libraries
 from ortrocm.hardware.device import Device
 from ortrocm.providers import plugin_memory, plugin_registration
-from ortrocm.providers.options import MIGRAPHX, PLUGIN, Options
-from ortrocm.providers.provider import Provider
+from ortrocm.providers.migraphx_base import MigraphxBase
+from ortrocm.providers.options import MIGRAPHX, PLUGIN, Options, is_on
 
 _RECORD_PIECES = "session.record_ep_graph_assignment_info"
 _NO_STREAMS = "cpu_control_flow"
 
 
-class MigraphxPlugin(Provider):
+class MigraphxPlugin(MigraphxBase):
     library = installation.PLUGIN_FILE
     hooked = ((library, LibraryKind.PROVIDER), ("libmigraphx", LibraryKind.COMPILER))
-    compiles_for_each_shape = True
-    waits_for_its_kernels = True
     is_plugin = True
 
     def __init__(self, name: str = MIGRAPHX) -> None:
@@ -31,13 +32,18 @@ class MigraphxPlugin(Provider):
     def dialect(self) -> str:
         return PLUGIN
 
-    def register(self, device: Device) -> str | None:
-        from ortrocm.ort import c_api
+    def is_tested_build(self) -> bool:
+        return all(map(_is_tested, libraries.loaded(self.library)))
 
-        if c_api.VERSION < (1, 24):
+    def waits_for_its_kernels(self) -> bool:
+        """Later builds wait only at the end of a run (kLegacyComputeSync in mgx_ep.h)."""
+        return self.is_tested_build()
+
+    def register(self, device: Device) -> str | None:
+        from ortrocm.ort.versions import VERSION
+
+        if VERSION < (1, 24):
             return "AMD's plugin needs ONNX Runtime 1.24 or later. Upgrade the onnxruntime package."
-        if obstacle := c_api.obstacle():
-            return f"AMD's plugin cannot be attached, because {obstacle}."
         try:
             plugin_registration.register(self.name)
         except Exception as error:
@@ -74,8 +80,17 @@ class MigraphxPlugin(Provider):
         pieces = [p for p in native.get_provider_graph_assignment_info() if p.ep_name == self.name]
         return {_NO_STREAMS: "1", **options} if len(pieces) > 1 else options
 
-    def allocator_obstacle(self, given: Options) -> str | None:
-        return None
+    def explain_amendment(self, given: Options, amended: Options) -> str | None:
+        """Its side effects are in the constructor and in GetCapability, in mgx_ep.cc."""
+        if _NO_STREAMS in given or _NO_STREAMS not in amended:
+            return None
+        line = (
+            f"{_NO_STREAMS}=1, because the plugin can crash on a model in several pieces; Cast, "
+            "Greater, If, Loop and Scan then run on the CPU, and HIP graphs are off"
+        )
+        if is_on(given.get("hip_graph_enable")):
+            warn(f"hip_graph_enable has no effect: ortrocm has set {line}.")
+        return line
 
     def can_trim_arena(self, given: Options) -> bool:
         return False  # it has none
@@ -92,3 +107,10 @@ class MigraphxPlugin(Provider):
     def _devices(self) -> dict[int, Any]:
         mine = (d for d in plugin_registration.devices() if d.ep_name == self.name)
         return {plugin_registration.ordinal(device): device for device in mine}
+
+
+@functools.cache
+def _is_tested(path: str) -> bool:
+    from ortrocm.ort import versions
+
+    return versions.is_tested_plugin(_native.library_image(path))

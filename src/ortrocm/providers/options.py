@@ -46,11 +46,18 @@ _PLUGIN = """
     hip_graph_enable max_dynamic_batch compile_batches coalesce_io mlss_use_specific_ops
     cpu_control_flow static_pad_seq static_pad_seq_len static_pad_inputs static_pad_outputs
 """
+USER_STREAM = "user_compute_stream"
+# AMD's fork of the built-in provider has these three of the plugin's, with the prefix.
+_FORK = {n: f"migraphx_{n}" for n in ("max_dynamic_batch", "compile_batches", "hip_graph_enable")}
+OF_SOME_BUILDS = {
+    MIGRAPHX: frozenset([USER_STREAM, f"has_{USER_STREAM}", *_FORK.values()]),
+    PLUGIN: frozenset([USER_STREAM, f"has_{USER_STREAM}"]),
+}
 _NAMES = {
     CUDA: frozenset((_CUDA_AND_ROCM + _CUDA).split()),
     ROCM: frozenset((_CUDA_AND_ROCM + _ROCM).split()),
-    MIGRAPHX: frozenset(_MIGRAPHX.split()),
-    PLUGIN: frozenset([*_PLUGIN.split(), *_PREFIXED, *_PREFIXED.values()]),
+    MIGRAPHX: OF_SOME_BUILDS[MIGRAPHX].union(_MIGRAPHX.split()),
+    PLUGIN: OF_SOME_BUILDS[PLUGIN].union(_PLUGIN.split(), _PREFIXED, _PREFIXED.values()),
 }
 _ALL_NAMES = frozenset().union(*_NAMES.values())
 # cudnn_conv_algo_search has no counterpart: its EXHAUSTIVE is a default, MIOpen's takes minutes.
@@ -59,9 +66,12 @@ _SYNONYMS = (
     {"enable_cuda_graph", "enable_hip_graph"},
     {"migraphx_model_cache_dir", "cache_dir"},
     *map(set, _PREFIXED.items()),
+    *map(set, _FORK.items()),
 )
 MIGRAPHX_FAILED = "Failed to call function"  # whatever has failed; the reason goes to stderr
 MIGRAPHX_CACHE_FOLDER = "migraphx_model_cache_dir"
+CACHE_OPTIONS = (MIGRAPHX_CACHE_FOLDER, "cache_dir")
+CACHE_VARIABLES = (b"ORT_MIGRAPHX_MODEL_CACHE_PATH", b"ORT_MIGRAPHX_CACHE_DIR")
 _SETTINGS = ("device_id", *LIMIT_OPTIONS)
 
 
@@ -147,10 +157,11 @@ def option_error(error: Exception, providers: Mapping[str, Options]) -> ValueErr
             f"{provider} cannot read {name}={providers[provider][name]!r}. Give {wanted}."
         )
     close = difflib.get_close_matches(name, _ALL_NAMES - {name}, n=1)
+    certain = _NAMES[provider] - OF_SOME_BUILDS.get(provider, frozenset()) - {name}
     return ValueError(
         f"{provider} has no option {name!r}."
         + (f" Did you mean {close[0]!r}?" if close else "")
-        + f" Its options are: {', '.join(sorted(_NAMES[provider] - {name}))}."
+        + f" Its options are: {', '.join(sorted(certain))}."
     )
 
 

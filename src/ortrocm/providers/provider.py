@@ -17,14 +17,20 @@ class Provider:
     # Options with which starting it loads its library, and takes no GPU memory.
     only_to_load: tuple[tuple[str, str], ...] = ()
     limits_its_arena = False  # by an option, which needs no guard
-    # Each of its nodes returns only when the GPU is done, so no stream can break the stream rule.
-    waits_for_its_kernels = False
     is_plugin = False  # it is registered, and then attached to the session options
 
     @property
     def dialect(self) -> str:
         """The table in options.py that has its options."""
         return self.name
+
+    def is_tested_build(self) -> bool:
+        """Whether the loaded library is one that ort/versions.py knows."""
+        return True
+
+    def waits_for_its_kernels(self) -> bool:
+        """If each node returns only when the GPU is done, no stream can break the stream rule."""
+        return False
 
     def register(self, device: Device) -> str | None:
         """Makes a plugin known to ONNX Runtime. Says what is wrong if it cannot serve this GPU."""
@@ -39,6 +45,10 @@ class Provider:
     def amend(self, native: Any, options: Options) -> Options:
         """The options that this session needs. If they are others, it is made again."""
         return options
+
+    def explain_amendment(self, given: Options, amended: Options) -> str | None:
+        """The plan's line on what `amend` has changed, if anything."""
+        return None
 
     def attach(self, given: Options, device: Device, arena_limit: int | None) -> Options:
         """The options that put it on this GPU."""

@@ -1,29 +1,36 @@
 """Has ONNX Runtime load a provider ahead of the user's model, and proves by a trial that the guard
-and the allocator really stand in its way."""
+and the allocator really stand in its way. Other trials tell its builds apart."""
 
 import contextlib
 import os
+import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy
 import onnxruntime
 from onnxruntime.capi import _pybind_state
 
-from ortrocm import _native, installation
+from ortrocm import _native, installation, postponed_log
 from ortrocm.hardware import libraries
 from ortrocm.hardware.discovery import Gpu
 from ortrocm.memory import process_limit
 from ortrocm.memory.guard import install_hip_hooks
 from ortrocm.model import tiny_models
-from ortrocm.ort import c_api
+from ortrocm.ort import c_api, private, variables
 from ortrocm.providers.choice import HOOKED
+from ortrocm.providers.options import Options
 from ortrocm.providers.provider import Provider
+
+log = postponed_log.get_logger(__name__)
+T = TypeVar("T")
 
 _lock = threading.RLock()
 _proved: set[tuple[str, str]] = set()  # provider names, each with "guard" or "allocator"
+_lacks: dict[tuple[str, str], bool] = {}  # by provider and option
+_confuses_shapes: dict[str, bool] = {}  # by provider
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,8 @@ class Trials:
                 if problem := provider.register(self.gpu.device):
                     return problem
                 if not libraries.loaded(provider.library):
-                    native = _new_session(self._options())  # its errors are not the provider's
+                    # Errors in this step are not the provider's.
+                    native = private.parse(self._options(), tiny_models.relu())
                     options = {
                         **dict(provider.only_to_load),
                         "device_id": str(self.gpu.device.index),
@@ -60,6 +68,43 @@ class Trials:
         with _lock:
             return c_api.obstacle() or self._prove("allocator")
 
+    def lacks_option(self, provider: Provider, name: str) -> bool:
+        """After any other failure the session itself will show what is wrong."""
+        with _lock:
+            if (key := (provider.name, name)) not in _lacks:
+                try:
+                    self._try(lambda: self._start(provider, tiny_models.relu(), {name: "0"}))
+                    _lacks[key] = False
+                except Exception as error:
+                    # The second wording is the Python module's own, up to 1.22.
+                    if re.search("Unknown provider option|Invalid MIGraphX EP option", str(error)):
+                        _lacks[key] = True
+            return _lacks.get(key, False)
+
+    def confuses_shapes(self, provider: Provider) -> bool:
+        """Whether it may run the old program when only a width changes. It compiles twice."""
+        if (known := _confuses_shapes.get(provider.name)) is not None:
+            return known
+        with _lock:
+            if provider.name in _confuses_shapes:
+                return _confuses_shapes[provider.name]
+            try:
+                confuses = not self._try(lambda: self._follows_a_new_width(provider))
+                finding = "runs the old program when an input's width changes"
+            except _native.Untrusted:  # the GPU is full, so it is tried again next time
+                return True
+            except Exception as error:
+                confuses, finding = True, f"failed a trial with two widths ({error})"
+            _confuses_shapes[provider.name] = confuses
+        if confuses:
+            log.warning(
+                "This build of %s %s. So a model is loaded again for each such change, which takes "
+                "time. Inputs of one size avoid that.",
+                provider.name,
+                finding,
+            )
+        return confuses
+
     def _prove(self, part: str) -> str | None:
         for provider in self.providers:
             if (provider.name, part) in _proved:
@@ -76,36 +121,55 @@ class Trials:
 
     def _sees_allocation(self, provider: Provider, *, pooled: bool) -> bool:
         """Binding an input makes a provider allocate, and neither compiles nor runs anything."""
-        gpu_memory, account = process_limit.gpu_memory(self.gpu), _native.Account(None, False)
-        memory = _native.ModelMemory(gpu_memory, account, pooled, False)
 
         def allocate() -> Any:
-            options = self._options()
-            if pooled:
-                c_api.ask_for_allocator(options)
-            on_gpu = {provider.name: {"device_id": str(self.gpu.device.index)}}
-            request = (*provider.request(options, on_gpu), set[str]())
-            native = _new_session(options)
-            if pooled:
-                c_api.initialize_with_allocator(
-                    native,
-                    request,
-                    gpu_memory,
-                    self.gpu.device.index,
-                    for_plugin=provider.is_plugin,
-                )
-            else:
-                native.initialize_session(*request)
+            native = self._start(provider, tiny_models.relu(), {}, pooled=pooled)
             binding = _pybind_state.SessionIOBinding(native)
             binding.bind_input("x", numpy.zeros(1, numpy.float32))
             binding.synchronize_inputs()
             return native, binding
 
-        try:
+        with self._own_account(pooled=pooled) as (memory, account):
             memory.load(allocate, 0, False)
+        return bool(memory.weights if pooled else account.peak)
+
+    def _follows_a_new_width(self, provider: Provider) -> bool:
+        """The narrow input is first, so that a stale program reads within the wide one."""
+        native = self._start(provider, tiny_models.relu_of_rows(), {})
+        narrow, wide = (numpy.ones((1, width), numpy.float32) for width in (2, 3))
+        native.run(["y"], {"x": narrow}, None)
+        return bool(native.run(["y"], {"x": wide}, None)[0].shape == wide.shape)
+
+    def _start(
+        self, provider: Provider, model: bytes, given: Options, *, pooled: bool = False
+    ) -> Any:
+        options, index = self._options(), self.gpu.device.index
+        if pooled:
+            c_api.ask_for_allocator(options)
+        on_gpu = {provider.name: {**given, "device_id": str(index)}}
+        request = (*provider.request(options, on_gpu), set[str]())
+        native = private.parse(options, model)
+        if pooled:
+            gpu_memory = process_limit.gpu_memory(self.gpu)
+            c_api.initialize_with_allocator(
+                native, request, gpu_memory, index, for_plugin=provider.is_plugin
+            )
+        else:
+            native.initialize_session(*request)
+        return native
+
+    def _try(self, trial: Callable[[], T]) -> T:
+        """Hides the program's variables, which could name a cache folder or another precision."""
+        with self._own_account(pooled=False) as (memory, _):
+            return memory.load(lambda: variables.call_with({}, trial), 0, False)
+
+    @contextlib.contextmanager
+    def _own_account(self, *, pooled: bool) -> Iterator[tuple[_native.ModelMemory, Any]]:
+        gpu_memory, account = process_limit.gpu_memory(self.gpu), _native.Account(None, False)
+        try:
+            yield _native.ModelMemory(gpu_memory, account, pooled, False), account
         finally:
             gpu_memory.trim(account, rest=True)
-        return bool(memory.weights if pooled else account.peak)
 
     def _options(self) -> Any:
         options = onnxruntime.SessionOptions()
@@ -114,10 +178,6 @@ class Trials:
         else:
             options.use_per_session_threads = False
         return options
-
-
-def _new_session(options: Any) -> Any:
-    return _pybind_state.InferenceSession(options, tiny_models.relu(), False, False)
 
 
 def loading_problem(provider: Provider) -> str:

@@ -28,17 +28,18 @@ from ortrocm.loading.gpu_owner import GpuOwner
 from ortrocm.loading.loaded_model import LoadedModel, Stock
 from ortrocm.loading.owner import Owner
 from ortrocm.loading.recipe import Recipe
+from ortrocm.loading.workarounds import Workarounds
 from ortrocm.memory import out_of_memory, process_limit
 from ortrocm.memory.account import SessionAccount
 from ortrocm.memory.budget import compute_budget
 from ortrocm.memory.plan import Plan
 from ortrocm.model.source import ModelSource
-from ortrocm.ort import c_api, metadata
-from ortrocm.providers import installed, options, precision
+from ortrocm.ort import copying, metadata
+from ortrocm.providers import builds, installed, options, precision
 from ortrocm.providers.choice import HOST_PROVIDERS, Choice
 from ortrocm.providers.options import CPU, Options
 from ortrocm.providers.trial import Trials, loading_problem
-from ortrocm.session import cpu_fallback, enforcement, node_placement, optimized_model
+from ortrocm.session import amd_options, cpu_fallback, enforcement, node_placement
 from ortrocm.session.cpu_fallback import GpuUnavailable
 from ortrocm.settings import Keywords, Settings, session_settings
 from ortrocm.sharing import admission
@@ -63,7 +64,7 @@ class Request:
 def create(request: Request, replaced: Owner | None = None) -> Owner:
     if setting := settings.cpu_setting(request.keywords.device):
         request = _for_cpu_alone(request, setting)
-    attached = not request.providers and _has_providers(request.options)
+    attached = not request.providers and copying.has_providers(request.options)
     choice = installed.resolve(request.providers, request.options)
     wanted = installed.on_attached_gpu(
         session_settings(request.keywords, choice.amd_options), choice
@@ -78,6 +79,8 @@ def create(request: Request, replaced: Owner | None = None) -> Owner:
                 return _create_on_amd(request, choice, wanted, replaced)
             recording = request.options if for_cpu else node_placement.with_record(request.options)
             owner = create_unmanaged(replace(request, options=recording), choice.providers)
+        if not choice.providers and (unseen := copying.obstacle(request.options)):
+            _add_to_plan(owner, f"not managed: the session options cannot be copied: {unseen}")
         # Options that lead to the CPU have asked for it, by a policy or a device.
         on_cpu_by_choice = for_cpu or (attached and not wanted.require_gpu)
         if owner.plan.provider != CPU or not on_cpu_by_choice:
@@ -122,7 +125,7 @@ def _for_cpu_alone(request: Request, setting: str) -> Request:
     if session_settings(request.keywords, {}).require_gpu and (by_keyword or setting != "device"):
         required = "require_gpu=True" if by_keyword else "ORTROCM_REQUIRE_GPU"
         raise ProviderError(f"{setting}='cpu' contradicts {required}. Leave one of them out.")
-    if _has_providers(request.options):
+    if copying.has_providers(request.options):
         raise ValueError(
             f"{setting}='cpu' cannot be applied: the session options have providers attached, and "
             "nothing can take those out. Pass options without them."
@@ -136,10 +139,6 @@ def fallback_providers(providers: Any) -> list[str]:
     """As in stock, TensorRT falls back on CUDA if that was asked for too."""
     has_tensorrt = any("tensorrt" in name.lower() for name in providers)
     return [options.CUDA, CPU] if has_tensorrt and options.CUDA in providers else [CPU]
-
-
-def _has_providers(session_options: Any) -> bool:
-    return hasattr(session_options, "has_providers") and bool(session_options.has_providers())
 
 
 def plugins() -> list[str]:
@@ -199,16 +198,7 @@ def _create_on_amd(
     request: Request, choice: Choice, wanted: Settings, replaced: Owner | None
 ) -> Owner:
     _start_hip(choice, wanted)
-    if not request.providers:
-        loading = request.disabled_optimizers, request.read_config_from_model
-        rest = optimized_model.write_on_cpu(request.model, request.options, *loading)
-        request = replace(request, options=rest)
-    session_options = request.options or onnxruntime.SessionOptions()
-    if not isinstance(session_options, onnxruntime.SessionOptions):
-        raise TypeError(f"sess_options must be a SessionOptions, not {session_options!r}.")
-    if not c_api.obstacle():
-        session_options = c_api.OptionsCopy(session_options)  # the caller may go on changing theirs
-    session_options = node_placement.with_record(session_options)
+    session_options, is_copy = amd_options.prepare(request, choice)
     source = ModelSource(request.model, session_options)
     admitted = _admit(wanted, request.keywords, source.size, replaced)
     try:
@@ -225,6 +215,7 @@ def _create_on_amd(
         )
         if problem := trials.load(guarded=settings.guard_enabled()):
             raise GpuUnavailable(problem)
+        choice, awaited_stream = builds.without_lacking_options(choice, trials)
         for caveat in filter(None, (p.caveat(device, session_options) for p in choice.amd)):
             warn(caveat)
 
@@ -247,11 +238,14 @@ def _create_on_amd(
             providers,
             choice.amd,
             request.disabled_optimizers,
-            request.read_config_from_model,
             SessionAccount(admitted, budget, memory, enforced_by.guarded),
             enforced_by.pooled,
             enforced_by.trimmable_arena,
+            is_copy,
+            Workarounds(builds.shape_trial(choice, trials), awaited_stream),
         )
+        if awaited_stream:
+            steps.append(f"{options.USER_STREAM}: not in this build, so runs wait for that stream")
         name = choice.amd[0].name
         if choice.amd[0].compiles_for_each_shape:
             steps.append(f"precision: {precision.describe(providers[name])}")
@@ -264,8 +258,15 @@ def _create_on_amd(
     if name not in owner.attributes["_providers"]:
         owner.close()
         raise GpuUnavailable(f"ONNX Runtime left {name} out; its log says why.")
+    for p in choice.amd:
+        if line := p.explain_amendment(choice.providers[p.name], recipe.providers[p.name]):
+            _add_to_plan(owner, line)
     cpu_fallback.check_nodes(owner, recipe, wanted.require_gpu)
     return owner
+
+
+def _add_to_plan(owner: Owner, line: str) -> None:
+    owner.plan = replace(owner.plan, _steps=(*owner.plan._steps, line))
 
 
 def _start_hip(choice: Choice, wanted: Settings) -> None:

@@ -12,6 +12,7 @@ from ortrocm.memory import process_limit
 from ortrocm.memory.budget import Budget
 from ortrocm.model.outline import Outline
 from ortrocm.ort import c_api
+from ortrocm.providers import builds
 from ortrocm.providers.choice import Choice
 from ortrocm.providers.trial import Trials
 from ortrocm.settings import Settings
@@ -30,6 +31,7 @@ class Enforcement:
     no_pool: str | None
     no_limit: str | None
     trimmable_arena: bool
+    partial_count: str | None
 
     @property
     def guarded(self) -> bool:
@@ -68,10 +70,10 @@ class Enforcement:
         if limit.unlimited:
             return []
         size = limit.bytes_of(memory.total if memory else None)
-        if size and self.guarded:
+        if size and self.guarded and not self.partial_count:
             reserved = ", reserved" * process_limit.is_reserved(index)
             return [f"process limit: {format_size(size)} for all sessions on this GPU{reserved}"]
-        reason = self.no_guard or "the GPU's size cannot be read"
+        reason = self.no_guard or self.partial_count or "the GPU's size cannot be read"
         warn(f"The process limit is not enforced: {reason}.")
         return [f"process limit: not enforced: {reason}"]
 
@@ -90,11 +92,14 @@ def decide(
     if not no_pool and (failure := trials.allocator_failure()):
         no_pool = f"ours cannot be put in place: {failure}"
 
-    no_limit = foreign or no_guard
+    unseen = builds.unguarded_allocation(choice)
+    no_limit = foreign or no_guard or unseen
     if no_limit == _GUARD_IS_OFF:
         no_limit = _gap_without_guard(choice, options, pooled=not no_pool)
     can_trim = all(provider.can_trim_arena(choice.amd_options) for provider in choice.amd)
-    return Enforcement(no_guard, no_pool, no_limit, bool(no_pool) and can_trim and not foreign)
+    return Enforcement(
+        no_guard, no_pool, no_limit, bool(no_pool) and can_trim and not foreign, unseen
+    )
 
 
 def _foreign_allocators(choice: Choice, options: Any) -> Iterator[str | None]:
@@ -114,7 +119,7 @@ def _pool_obstacles(
         yield "ORT_PARALLEL allocates on several threads"
     if c_api.config_entry(options, "session.node_partition_config_file"):
         yield "session.node_partition_config_file gives a run several streams"
-    if all(provider.waits_for_its_kernels for provider in choice.amd):
+    if all(provider.waits_for_its_kernels() for provider in choice.amd):
         return
     if not outline.readable:
         yield "the model is not in ONNX's own format, so it may have subgraphs"

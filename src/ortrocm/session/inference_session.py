@@ -132,7 +132,10 @@ class InferenceSession(Stock):  # type: ignore[misc]
         fetch_devices: Any,
     ) -> None:
         arguments = (feed_names, feeds, fetch_names, fetches, fetch_devices)
-        self._lifecycle.call(_run_once, "run_with_ortvaluevector", (), arguments, run_options)
+        shapes = dict(zip(feed_names, map(runs.shape_of, feeds), strict=False))
+        self._lifecycle.call(
+            _run_once, "run_with_ortvaluevector", (), arguments, run_options, shapes
+        )
 
     def run_async(
         self,
@@ -302,7 +305,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
         return lifecycle.call(runs.run_feed, method, output_names, feed, run_options)
 
     def __run_with_native_binding(self, native: Any, run_options: Any) -> None:
-        self._lifecycle.call(_run_once, "run_with_iobinding", (native,), (), run_options)
+        self._lifecycle.call(_run_once, "run_with_iobinding", (native,), (), run_options, {})
 
     def __fall_back(self, failed: Owner, error: Exception) -> None:
         reason = f"{failed.plan.provider} failed in a run. Make a new session to retry it. {error}"
@@ -330,6 +333,7 @@ def _run_once(
     before: tuple[Any, ...],
     after: tuple[Any, ...],
     run_options: Any,
+    shapes: dict[str, runs.Shape],
 ) -> None:
     """A run into buffers that ortrocm cannot see, and that may also be its inputs."""
 
@@ -337,7 +341,7 @@ def _run_once(
         getattr(model.stock._sess, method)(*before, options, *after)
 
     try:
-        runs.run(model, exclusive, function, (), run_options, 1, {})
+        runs.run(model, exclusive, function, (), run_options, 1, shapes)
     except Exception as error:
         forbid_repeating(error)
         raise

@@ -24,7 +24,7 @@ def is_for_the_program() -> bool:
 def hand_out(model: LoadedModel, exclusive: bool) -> Any:
     """The model then stays loaded for as long as the program holds the result."""
     _make_bindings_hold_their_session()
-    model.exposed = True
+    model.handed_out = True
     return model.stock._sess
 
 

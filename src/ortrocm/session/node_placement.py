@@ -17,7 +17,7 @@ from onnxruntime.capi import _pybind_state
 from ortrocm import _native
 from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.recipe import Recipe
-from ortrocm.ort import c_api
+from ortrocm.ort import c_api, copying, private
 from ortrocm.providers.choice import MANAGED
 from ortrocm.sizes import MIB
 
@@ -33,9 +33,9 @@ _QUICK_TO_LOAD = MIB
 def with_record(options: Any) -> Any:
     """A copy of the options that asks for the record, or the same ones if none can be had."""
     valid = options is None or isinstance(options, _pybind_state.SessionOptions)
-    if not (_KEEPS_RECORD and valid) or c_api.obstacle():
+    if not (_KEEPS_RECORD and valid) or copying.obstacle(options):
         return options
-    options = c_api.OptionsCopy(options or _pybind_state.SessionOptions())
+    options = copying.copy(options)
     if c_api.config_entry(options, _RECORD) is None:
         options.add_session_config_entry(_RECORD, "1")
     return options
@@ -80,13 +80,11 @@ def _is_in_doubt(model: LoadedModel, recipe: Recipe) -> bool:
 
 
 def _logged(recipe: Recipe, model: str | bytes) -> dict[str, int]:
-    options = c_api.OptionsCopy(recipe.options)
+    options = copying.copy(recipe.options)
     options.log_severity_level, options.intra_op_num_threads = 0, 1
     options.enable_profiling, options.optimized_model_filepath = False, ""
     session_log = _native.SessionLog(options, "placed on [")
-    native = _pybind_state.InferenceSession(
-        options, model, isinstance(model, str), recipe.read_config_from_model
-    )
+    native = private.parse(options, model)
     try:
         native.initialize_session(
             list(recipe.providers), list(recipe.providers.values()), recipe.disabled_optimizers

@@ -7,16 +7,16 @@ from typing import Any
 import onnxruntime
 
 from ortrocm.model.source import ModelSource
-from ortrocm.ort import c_api
+from ortrocm.ort import copying
 from ortrocm.session.inference_session import InferenceSession
 
 
 class SameModel:
     def __init__(self, model: str | bytes | os.PathLike[str], options: Any) -> None:
-        options = options or onnxruntime.SessionOptions()
-        self._options = options if c_api.obstacle() else c_api.OptionsCopy(options)
+        can_copy = options and not copying.obstacle(options)
+        self._options = copying.copy(options) if can_copy else options
         given = model if isinstance(model, bytes) else os.fspath(model)
-        self._source = ModelSource(given, self._options)
+        self._source = ModelSource(given, self._options or onnxruntime.SessionOptions())
         self._source.confirm()
         self._copies: list[object] = []  # of files that have gone; a session may load them again
 

@@ -158,6 +158,10 @@ int hipMemcpy(void* to, const void* from, size_t size, int kind) {
 int hipMemcpyWithStream(void* to, const void* from, size_t size, int kind, void* stream) {
   return copy(to, from, size, kind, stream, false);
 }
+// The stream-ordered pool keeps nothing here, as with its default release threshold of 0.
+int hipMallocAsync(void** pointer, size_t size, void*) { return hipMalloc(pointer, size); }
+int hipFreeAsync(void* pointer, void*) { return hipFree(pointer); }
+
 int hipMemcpyAsync(void* to, const void* from, size_t size, int kind, void* stream) {
   return copy(to, from, size, kind, stream, true);
 }

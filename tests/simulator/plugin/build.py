@@ -1,6 +1,7 @@
 """Lays the stand-in plugin out as AMD's two packages are."""
 
 import fcntl
+import functools
 import hashlib
 import os
 import subprocess
@@ -26,14 +27,23 @@ def environment():
     """
     folders = [_package("migraphx_libs", _link_libraries)]
     if distribution() != "plugin":
-        folders.append(_package("onnxruntime_ep_migraphx", _build_plugin))
+        folders.append(_plugin("tested"))
     return {"PYTHONPATH": os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))}
 
 
-def _package(name, build):
+def untested_build():
+    """For `host(prepare=...)`: a plugin with the faults of AMD's fork and of later plugins."""
+    return {"env": {"PYTHONPATH": os.pathsep.join([_plugin("untested"), os.environ["PYTHONPATH"]])}}
+
+
+def _plugin(variant):
+    return _package("onnxruntime_ep_migraphx", functools.partial(_build_plugin, variant), variant)
+
+
+def _package(name, build, variant=""):
     """A folder with this package in it, built on first use."""
     key = b"".join(path.read_bytes() for path in sorted(_HERE.glob("*.*")))
-    folder = stand_ins() / f"{name}-{hashlib.sha256(key).hexdigest()[:16]}"
+    folder = stand_ins() / f"{name}-{variant}{hashlib.sha256(key).hexdigest()[:16]}"
     folder.mkdir(exist_ok=True)
     with (folder / "done").open("a+") as done:
         fcntl.flock(done, fcntl.LOCK_EX)
@@ -43,11 +53,18 @@ def _package(name, build):
     return str(folder)
 
 
-def _build_plugin(package):
+def _compile_common_part(package):
+    package.mkdir(exist_ok=True)
+    command = ["c++", "-std=c++17", "-c", "-fPIC", "-o", package / "plugin.o", _HERE / "plugin.cpp"]
+    subprocess.run([*command, "-I", parts.prefix("onnxruntime-headers")], check=True)
+
+
+def _build_plugin(variant, package):
     package.mkdir(exist_ok=True)
     (package / "__init__.py").write_text(_PACKAGE)
     command = ["c++", "-std=c++17", "-shared", "-fPIC", "-o", package / "libmigraphx-ep.so"]
-    command += ["-I", parts.prefix("onnxruntime-headers"), _HERE / "plugin.cpp"]
+    common = Path(_package("common", _compile_common_part), "common", "plugin.o")
+    command += ["-pthread", common, _HERE / f"{variant}.cpp"]
     # As in AMD's, nothing tells the loader where these three are.
     command += ["-Wl,--no-as-needed", stand_ins() / MIGRAPHX, stand_ins() / HIP]
     command += package_files("onnxruntime", "capi/libonnxruntime.so.*")

@@ -83,15 +83,17 @@ struct Notification : OrtSyncNotificationImpl {
 };
 
 struct Stream : OrtSyncStreamImpl {
-  void* handle = nullptr;
+  void* handle;
+  bool is_own;
 
-  explicit Stream(int ordinal) : OrtSyncStreamImpl{ORT_API_VERSION} {
+  explicit Stream(int ordinal, void* users = nullptr)
+      : OrtSyncStreamImpl{ORT_API_VERSION}, handle(users), is_own(!users) {
     constexpr unsigned kNonBlocking = 1;
     check_hip(hipSetDevice(ordinal));
-    check_hip(hipStreamCreateWithFlags(&handle, kNonBlocking));
+    if (is_own) check_hip(hipStreamCreateWithFlags(&handle, kNonBlocking));
     GetHandle = [](auto* self) noexcept { return static_cast<Stream*>(self)->handle; };
     Release = [](auto* self) noexcept {
-      hipStreamDestroy(self->GetHandle(self));
+      if (static_cast<Stream*>(self)->is_own) hipStreamDestroy(self->GetHandle(self));
       delete static_cast<Stream*>(self);
     };
     CreateNotification = [](auto* self, auto** out) noexcept {

@@ -4,13 +4,16 @@
 #include <algorithm>
 #include <filesystem>
 #include <map>
+#include <thread>
 
 #include "serialise.h"
+#include "variant.h"
 
 struct Settings {
   int device_id = 0;
   bool fp16 = false, exhaustive_tune = false, cpu_control_flow = false;
   std::string cache_dir;
+  void* user_stream = nullptr;
 };
 
 class Piece : public OrtNodeComputeInfo {
@@ -40,13 +43,49 @@ class Piece : public OrtNodeComputeInfo {
     }
     if (fixed) compile();
     if (fixed) shapes_ = shapes;
+    if (kVariant.like_the_fork && !settings_.cache_dir.empty()) preload();
   }
 
  private:
+  // The fork hashes as many bytes of the dimensions as there are dimensions (make_hash).
+  static std::string short_key(const Shapes& shapes) {
+    std::vector<int64_t> all;
+    for (auto& shape : shapes) all.insert(all.end(), shape.begin(), shape.end());
+    std::string key;
+    for (size_t i = 0; i < all.size(); ++i)
+      key += "-" + std::to_string(reinterpret_cast<const uint8_t*>(all.data())[i]);
+    return key;
+  }
+
+  std::string file_prefix() const { return path_.stem().string() + "-" + std::to_string(index_); }
+
+  // The fork loads all its files on other threads (preload_mxr_cache_from_disk).
+  void preload() {
+    for (auto& file : std::filesystem::directory_iterator(settings_.cache_dir)) {
+      std::string name = file.path().stem();
+      if (file.path().extension() != ".mxr" || name.rfind(file_prefix(), 0) != 0) continue;
+      std::thread([&] {
+        auto options = make(migraphx_file_options_destroy, migraphx_file_options_create);
+        programs_[name.substr(file_prefix().size())] =
+            make(migraphx_program_destroy, migraphx_load, file.path().c_str(), options.get());
+      }).join();
+    }
+  }
+
+  // The fork keeps every program that it has had.
+  void find_or_compile(const Shapes& shapes) {
+    if (!kVariant.like_the_fork) return compile(shapes);
+    Handle& kept = programs_[short_key(shapes)];
+    if (!kept) compile(shapes), kept = program_;
+    program_ = kept;
+  }
+
   // Like AMD's, this name tells neither the weights nor the precision.
   std::string cache_file(const Shapes& shapes) const {
     if (settings_.cache_dir.empty()) return "";
-    std::string name = path_.stem().string() + "-" + std::to_string(index_);
+    std::string name = file_prefix();
+    if (kVariant.like_the_fork)
+      return settings_.cache_dir + "/" + name + short_key(shapes) + ".mxr";
     for (auto& shape : shapes)
       for (int64_t length : shape) name += "-" + std::to_string(length);
     return settings_.cache_dir + "/" + name + ".mxr";
@@ -86,9 +125,14 @@ class Piece : public OrtNodeComputeInfo {
     Shapes shapes;
     for (size_t i = 0; i < inputs_.size(); ++i)
       shapes.push_back(context.GetInput(i).GetTensorTypeAndShapeInfo().GetShape());
-    if (shapes != shapes_) compile(shapes);
+    if (shapes != shapes_) find_or_compile(shapes);
     shapes_ = shapes;
     check_hip(hipSetDevice(settings_.device_id));
+    if (kVariant.take_scratch && !scratch_) {
+      void* pointer = nullptr;
+      check_hip(kVariant.take_scratch(&pointer, 4 << 20, stream));
+      scratch_ = {pointer, [](void* own) { kVariant.free_scratch(own, nullptr); }};
+    }
 
     auto wanted = make(migraphx_program_parameter_shapes_destroy,
                        migraphx_program_get_parameter_shapes, program_.get());
@@ -111,7 +155,7 @@ class Piece : public OrtNodeComputeInfo {
       });
     make(migraphx_arguments_destroy, migraphx_program_run_async, program_.get(), given.get(),
          stream, "ihipStream_t");
-    check_hip(hipStreamSynchronize(stream));
+    if (kVariant.waits_for_kernels()) check_hip(hipStreamSynchronize(stream));
   }
 
   Settings settings_;
@@ -121,6 +165,8 @@ class Piece : public OrtNodeComputeInfo {
   std::string model_;
   std::vector<std::string> inputs_;
   Shapes shapes_;  // that the program is for
+  std::map<std::string, Handle> programs_;
+  Handle scratch_;
   Handle parsing_ = make(migraphx_onnx_options_destroy, migraphx_onnx_options_create);
   Handle program_ = make(migraphx_program_destroy, migraphx_program_create);
 };

@@ -10,8 +10,9 @@
 
 namespace {
 
-const std::set<std::string> kOptionsWithoutEffect = {
-    "bf16_enable", "compute_mode", "disable_caching", "force_recompile", "hip_graph_enable"};
+const std::set<std::string> kOptionsWithoutEffect = {"bf16_enable",      "compute_mode",
+                                                     "disable_caching",  "force_recompile",
+                                                     "hip_graph_enable", "max_dynamic_batch"};
 
 // They come as session entries, "ep.<the registered name in lower case>.<option>".
 Settings read_settings(std::string name, const OrtSessionOptions* options) {
@@ -31,6 +32,8 @@ Settings read_settings(std::string name, const OrtSessionOptions* options) {
       settings.device_id = std::stoi(value);
     } else if (key == "cache_dir") {
       settings.cache_dir = value;
+    } else if (kVariant.like_the_fork && key == "user_compute_stream") {
+      settings.user_stream = reinterpret_cast<void*>(std::stoull(value));
     } else if (switches.count(key)) {
       if (!std::set<std::string>{"0", "1", "false", "true", "False", "True"}.count(value))
         throw std::runtime_error("Failed to parse provider option \"" + key + "\": " + value);
@@ -93,7 +96,8 @@ struct Provider : OrtEp {
     };
     ReleaseNodeComputeInfos = [](auto*, auto**, size_t) noexcept {};
     CreateSyncStreamForDevice = [](auto* self, auto*, auto** out) noexcept {
-      return attempt([&] { *out = new Stream(static_cast<Provider*>(self)->settings.device_id); });
+      const Settings& settings = static_cast<Provider*>(self)->settings;
+      return attempt([&] { *out = new Stream(settings.device_id, settings.user_stream); });
     };
   }
 };
