@@ -33,7 +33,12 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     build = distribution()
-    for_others = [item for item in items if build not in _builds(item, default=[build])]
+    with_rocm7 = config.getoption("--rocm7") or "SIMULATED_HOST" in os.environ
+    for_others = [
+        item
+        for item in items
+        if build not in _builds(item, default=[build]) or (_needs_rocm7(item) and not with_rocm7)
+    ]
     config.hook.pytest_deselected(items=for_others)
     items[:] = [item for item in items if item not in for_others]
     for item in items:
@@ -44,6 +49,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail if a test is skipped")
+    parser.addoption("--rocm7", action="store_true", help="also run the tests on the real ROCm 7")
     parser.addoption("--prefix", default="", help="a command that starts each test on its host")
 
 
@@ -80,6 +86,11 @@ def under_stress(alive, driver):
 def _builds(item, default):
     marker = item.get_closest_marker("builds")
     return marker.args if marker else default
+
+
+def _needs_rocm7(item):
+    marker = item.get_closest_marker("host")
+    return marker and marker.kwargs.get("rocm7")
 
 
 def _run_on_host(item):

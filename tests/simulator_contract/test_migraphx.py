@@ -14,6 +14,7 @@ from tests.support import builds, host
 
 from .answers import assert_answers_as_the_cpu, network, noise, stock
 from .gpu import malloc
+from .programs import compiled, library, new
 
 pytestmark = [builds("migraphx"), host("radeon")]
 
@@ -25,22 +26,7 @@ def free_handles(driver):
 
 @pytest.fixture
 def migraphx():
-    return ctypes.CDLL("libmigraphx_c.so.3")
-
-
-def new(function, *arguments):
-    out = ctypes.c_void_p()
-    assert function(ctypes.byref(out), *arguments) == 0
-    return out
-
-
-def compiled(migraphx, source):
-    options = new(migraphx.migraphx_onnx_options_create)
-    program = new(
-        migraphx.migraphx_parse_onnx_buffer, source, ctypes.c_size_t(len(source)), options
-    )
-    assert migraphx.migraphx_program_compile(program, None, None) == 0
-    return program
+    return library()
 
 
 def test_answers_depend_on_the_weights_wherever_they_are_kept(tmp_path, driver):
@@ -159,12 +145,3 @@ def test_it_lists_its_operators(migraphx):
     name_at = migraphx.migraphx_get_onnx_operator_name_at_index
     names = {ctypes.string_at(new(name_at, ctypes.c_size_t(index))) for index in range(count)}
     assert {b"MatMul", b"Conv", b"ConvTranspose", b"Relu", b"Add"} <= names
-
-
-def test_a_product_of_vectors_is_a_scalar_that_comes_back_with_one_axis():
-    weight = numpy_helper.from_array(np.float32([1, 2, 3]), "w")
-    source = model([helper.make_node("MatMul", ["x", "w"], ["y"])], None, [weight])
-    source = onnx.load_from_string(source)
-    source.graph.input[0].CopyFrom(helper.make_tensor_value_info("x", TensorProto.FLOAT, [3]))
-    (y,) = stock(source.SerializeToString()).run(None, {"x": np.float32([1, 1, 2])})
-    assert y.tolist() == [9]

@@ -55,6 +55,7 @@ class Program {
   void run(const Buffers& buffers, void* stream) const {
     operators::require(memory_ != nullptr, "the program is not compiled");
     faults::before_running(*graph_);
+    take_blas_handle();
     std::vector<float*> addresses;
     for (size_t i = 0; i < graph_->values.size(); ++i)
       addresses.push_back(static_cast<float*>(address_of(i, buffers)));
@@ -100,6 +101,7 @@ class Program {
   struct Memory {
     std::shared_ptr<void> scratch, blas_handle;
     std::map<int, std::shared_ptr<void>> weights;
+    std::mutex blas_mutex;
   };
 
   static std::string encode_entry(int field, const std::string& name, const std::string& value) {
@@ -109,14 +111,19 @@ class Program {
   // One allocation for the scratch, a byte larger than it needs, and one for each weight.
   void take_memory() {
     auto memory = std::make_shared<Memory>();
-    const auto& names = graph().operator_names;
-    if (names.count("MatMul") || names.count("Gemm"))
-      memory->blas_handle = target().create_blas_handle();
-    if (graph_->scratch_size) memory->scratch = target().allocate(graph_->scratch_size + 1);
+    if (graph().scratch_size) memory->scratch = target().allocate(graph_->scratch_size + 1);
     for (size_t i = 0; i < graph_->values.size(); ++i)
       if (const Value& value = graph_->values[i]; value.place == Value::kWeight)
         memory->weights[i] = target().upload(value.data);
     memory_ = memory;
+  }
+
+  // MIGraphX 7.1.1 makes a program's rocBLAS handle when the program first multiplies matrices.
+  void take_blas_handle() const {
+    const auto& names = graph_->operator_names;
+    std::lock_guard<std::mutex> lock(memory_->blas_mutex);
+    if (!memory_->blas_handle && (names.count("MatMul") || names.count("Gemm")))
+      memory_->blas_handle = target().create_blas_handle();
   }
 
   void* address_of(int index, const Buffers& buffers) const {
@@ -158,6 +165,6 @@ class Program {
   }
 
   std::shared_ptr<const Graph> graph_;
-  std::shared_ptr<const Memory> memory_;
+  std::shared_ptr<Memory> memory_;
   int mantissa_ = kFloatMantissa;
 };
