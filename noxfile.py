@@ -23,6 +23,7 @@ PROVIDERS = ("rocm", "migraphx")
 WITH_PLUGIN = ("python", "-m", "tests.simulator.plugin")
 # PyPI's, from 1.23.2 on. 1.24.4 and 1.25.0 need glibc 2.38.
 MIGRAPHX_WHEELS = ("1.23.2", "1.24.2", "1.24.4", "1.25.0", "1.27.0", "1.27.1")
+BOTH_MIGRAPHXS = "tests/simulator_contract/test_both_migraphxs.py"
 SANITIZERS = {
     # Python frees little at exit, so the tests count leaks themselves.
     "address,undefined": ("libasan.so", "ASAN_OPTIONS=detect_leaks=0"),
@@ -207,6 +208,25 @@ def demo(session, provider):
     for kfd, source in sources.items():
         host = ("tests.simulator", "--real-hip", f"--kfd={kfd}", "two_radeons")
         session.run("python", "-m", *host, "python", "-m", "tests.demo", source)
+
+
+@nox.session(default=False)
+def rocm7(session):
+    """Four checks on AMD's real MIGraphX and ROCm 7. `-- CHECK ARGUMENTS` runs one of them."""
+    require_simulator(session)
+    checks = {
+        "embeddings": ("tests.rocm7.embeddings",),
+        "node_tests": ("tests.rocm7.node_tests",),
+        "memory": ("tests.rocm7.memory",),
+        "contract": ("pytest", "-n", "auto", "--rocm7", BOTH_MIGRAPHXS),
+    }
+    named = session.posargs
+    if named and named[0] not in checks:
+        session.error(f"The checks are {', '.join(checks)}; there is no {named[0]!r}.")
+    install(session, "migraphx", *GROUPS("rocm7"))
+    session.run("python", "-m", "tests.simulator", "--rocm7", "gfx1100", "true")  # It fetches.
+    for name in named[:1] or checks:
+        session.run("python", "-m", *checks[name], *named[1:])
 
 
 @nox.session

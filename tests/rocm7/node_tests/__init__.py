@@ -1,0 +1,1 @@
+"""ONNX's own node tests, with no provider named, on ortrocm and on stock ONNX Runtime."""
