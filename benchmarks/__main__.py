@@ -14,6 +14,7 @@ RADEON, INSTINCTS = [("radeon", "system")], [("eight_instincts", "system")]
 RUNS = {
     "rocm": {
         "memory": RADEON,
+        "steady_shapes": RADEON,
         "overhead": RADEON,
         "creation": RADEON,
         "many_models": RADEON,

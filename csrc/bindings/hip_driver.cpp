@@ -51,16 +51,20 @@ bool HipDriver::synchronize() {
 }
 
 // HIP does not count graphics memory, and the kernel's counter is not always there.
-std::optional<uint64_t> HipDriver::free_bytes() {
+memory::Free HipDriver::free_bytes() {
   Memory reported{};
   int status =
       on_device([&] { return hip.functions().mem_get_info(&reported.free, &reported.total); });
   bool hip_answers = status == hip_api::kSuccess && reported.possible();
+  memory::Free free;
   try {
-    if (gauge_) return hip_answers ? gauge_->lowered(reported).free : gauge_->read().free;
+    Memory all{reported.total, reported.total};
+    if (gauge_) free.counted = hip_answers ? gauge_->lowered(all).free : gauge_->read().free;
   } catch (const Failure&) {
   }
-  return hip_answers ? std::optional(reported.free) : std::nullopt;
+  free.likely = free.counted;
+  if (hip_answers) free.likely = std::min(reported.free, free.counted.value_or(reported.free));
+  return free;
 }
 
 // This thread may hold a kernel's or an arena's mutex, for which the holder of the GIL is waiting.

@@ -17,7 +17,7 @@ class HipDriver : public memory::Driver {
   int allocate(void** pointer, size_t size) override;
   void free(void* pointer) override;
   bool synchronize() override;
-  std::optional<uint64_t> free_bytes() override;
+  memory::Free free_bytes() override;
   bool evict(uint64_t bytes) override;
   void blocking(const std::function<void()>& work) override;
 

@@ -115,7 +115,14 @@ void bind_gpu(py::module_& module) {
              };
            })
       .def("trim", &Gpu::trim, py::arg("account"), py::arg("rest") = false)
-      .def("room", &Gpu::room, WithoutGil());
+      .def(
+          "room", [](Gpu& gpu, const Account& account) { return gpu.room(account); }, WithoutGil())
+      .def(
+          "room_at_most",
+          [](Gpu& gpu, const Account& account) {
+            return gpu.room(account, &memory::Room::at_most);
+          },
+          WithoutGil());
 }
 
 void bind_account(py::module_& module) {
@@ -132,7 +139,7 @@ void bind_account(py::module_& module) {
       }))
       .def("leave_room",
            [](Account& account, uint64_t largest_headroom, double share, const Bookings& bookings) {
-             account.headroom = {largest_headroom, share, [=] { return bookings.outstanding(); }};
+             account.sharing = {largest_headroom, share, [=] { return bookings.outstanding(); }};
            })
       .def_property_readonly("held", locked<Account>([](auto& a) { return a.held; }))
       .def_property_readonly("in_use", locked<Account>([](auto& a) { return a.held - a.idle; }))
@@ -162,6 +169,14 @@ void bind_model(py::module_& module) {
       .def_property_readonly("has_run",
                              locked<Model>([](auto& model) { return model.most_streams > 0; }))
       .def_property_readonly("weights", locked<Model>([](auto& model) { return model.weights; }))
+      .def_property_readonly("has_weights_on_host",
+                             locked<Model>([](auto& model) { return model.has_weights_on_host; }))
+      .def("limit_kept_programs",
+           [](Model& model, double share_of_free, uint64_t host_bytes) {
+             Lock lock;
+             model.gpu.supply.spares.allowance = {share_of_free, host_bytes};
+             model.gpu.supply.fit_spares(lock, *model.account);
+           })
       .def("load",
            [](Shared model, py::handle function, uint64_t expected_weights, bool exclusive) {
              Call call(std::move(model), Call::kLoad);

@@ -183,7 +183,10 @@ void bind_request(py::module_& module) {
   request.def("follow", [](Consultation& self, int64_t n) { self.request.program.ticket = n; })
       .def("reuse", [](Consultation& self,
                        const KeptProgram& kept) { return kept.lend_to(self.request.program); })
-      .def("keep", of_request([](Request& r) { return std::make_unique<KeptProgram>(r); }))
+      .def("keep",
+           [](Consultation& self, uint64_t host_bytes) {
+             return std::make_unique<KeptProgram>(self.request, host_bytes);
+           })
       .def("allow", of_request([](Request& r) { r.allowed = true; }))
       .def("fail", of_request([](Request& r) { r.status = hooks::migraphx::kFailure; }))
       .def("start_load", &Consultation::start_load)

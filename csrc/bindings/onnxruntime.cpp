@@ -77,7 +77,7 @@ class PoolAllocator : ort_api::Allocator {
       const Hip& hip = static_cast<HipDriver&>(gpu_.driver()).hip;
       void* pointer = nullptr;
       if (hip.functions().host_malloc(&pointer, size, 0) == hip_api::kSuccess)
-        return gpu_.adopt(pointer);
+        return gpu_.adopt(hooks::current_call, pointer);
       hip.clear_error();
     }
     return gpu_.allocate(hooks::current_call, size, scratch);

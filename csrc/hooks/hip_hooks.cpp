@@ -52,12 +52,15 @@ int allocate(LibraryKind kind, void** pointer, size_t size) {
   Scoped scope(inside_library, true);
   *pointer = nullptr;
   Lock lock;
-  int status = memory::library_memory.allocate(lock, *call, pointer, size, [&] {
+  auto from_driver = [&] {
     int status = real().malloc(pointer, size);
     // From ROCm 7 the error would stay, and fail the next kernel of a library that has recovered.
     if (status == kOutOfMemory) real().get_last_error();
     return status;
-  });
+  };
+  // The provider's arena outlasts any program.
+  memory::Tally program = kind == LibraryKind::kProvider ? nullptr : call->program;
+  int status = memory::library_memory.allocate(lock, *call, pointer, size, from_driver, program);
   if (status != kOutOfMemory || kind != LibraryKind::kFragile) return status;
   return substitute_host_memory(lock, *call, pointer, size);
 }
@@ -65,8 +68,7 @@ int allocate(LibraryKind kind, void** pointer, size_t size) {
 int hooked_free(void* pointer) {
   Lock lock;
   if (substitutes.erase(pointer)) return lock.released([&] { return real().host_free(pointer); });
-  return memory::library_memory.free(lock, current_call, pointer,
-                                     [&] { return real().free(pointer); });
+  return memory::library_memory.free(lock, pointer, [&] { return real().free(pointer); });
 }
 
 // When hipMalloc refuses them, MIGraphX and MIOpen silently take as much host memory instead, and

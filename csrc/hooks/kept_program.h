@@ -8,8 +8,11 @@ namespace ortrocm::hooks::migraphx {
 // Holds a compiled program among its GPU's spares, for as long as there is room.
 class KeptProgram {
  public:
-  explicit KeptProgram(const Request& compiled)
-      : model_(compiled.call.model), real_(compiled.program.real), steps_(compiled.program.steps) {
+  KeptProgram(const Request& compiled, uint64_t host_bytes)
+      : model_(compiled.call.model),
+        real_(compiled.program.real),
+        steps_(compiled.program.steps),
+        cost_{compiled.call.program, host_bytes} {
     use();
   }
   KeptProgram(const KeptProgram&) = delete;
@@ -30,13 +33,14 @@ class KeptProgram {
   std::shared_ptr<void> use() const {
     memory::Lock lock;
     auto real = real_.lock();
-    if (real) model_->gpu.supply.spares.touch(*model_->account, real);
+    if (real) model_->gpu.supply.spares.touch(*model_->account, real, cost_);
     return real;
   }
 
   std::shared_ptr<memory::Model> model_;
   std::weak_ptr<void> real_;
   Steps steps_;
+  memory::Spares::Cost cost_;
 };
 
 }  // namespace ortrocm::hooks::migraphx

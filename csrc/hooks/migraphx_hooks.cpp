@@ -170,6 +170,8 @@ int compile(void* handle, void* target, void* options) {
   void* real = real_handle(handle);
   auto compile_it = [=] { return behind<compile>(real, target, options); };
   if (!current_call) return compile_it();
+  current_call->changed_program = true;
+  current_call->program = std::make_shared<uint64_t>();
   Request request = new_request(Request::kCompile);
   Program* program = program_of(handle);
   if (program) request.program = *program;

@@ -15,6 +15,9 @@ constexpr uint64_t kUnlimited = UINT64_MAX;
 
 constexpr uint64_t less(uint64_t bytes, uint64_t taken) { return bytes - std::min(bytes, taken); }
 
+// The bytes that libraries have allocated for one thing, and not yet freed. The lock guards it.
+using Tally = std::shared_ptr<uint64_t>;
+
 // A cap. Bytes are booked before the driver is asked, so that threads cannot overshoot together.
 struct Budget {
   uint64_t limit = kUnlimited;
@@ -23,8 +26,9 @@ struct Budget {
   uint64_t room() const { return less(limit, booked); }
 };
 
-// What a session leaves free on the GPU for others.
-struct Headroom {
+// How a session with no booking shares the GPU. It never takes what others have booked. It takes
+// the headroom, which is a share of the free memory, only once idle blocks and spares have gone.
+struct Sharing {
   uint64_t largest_headroom;
   double headroom_share;
   std::function<uint64_t()> others_bookings;  // it reads files, so call it without the lock
@@ -42,10 +46,14 @@ struct Refusal {
 
 struct Block;
 
+// Counts a GPU's calls in the order of their arrival. 0 is no call.
+using CallId = uint64_t;
+constexpr CallId kNever = UINT64_MAX;
+
 // One session's memory on one GPU. It outlives the session for as long as any of that memory does.
 struct Account {
   Budget budget;
-  std::optional<Headroom> headroom;
+  std::optional<Sharing> sharing;
   bool has_booking = false;  // other processes leave its whole limit alone
   bool resting = false;      // its blocks go back to the driver as soon as they are idle
 
@@ -57,6 +65,14 @@ struct Account {
 
   // For the pool.
   Layouts layouts;
+  uint64_t allocated = 0;
+  // Its latest run that ended well.
+  struct {
+    CallId id = 0;
+    Shape shape;
+    size_t peak = 0;
+    bool was_a_repeat = false;  // of the one before, in shape and in need
+  } last_run;
   // Blocks that tensors share, by their largest gap. A small tensor would pin a large block.
   std::multimap<size_t, Block*> shared_by_small, shared_by_siblings;
 

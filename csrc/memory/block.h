@@ -9,14 +9,11 @@
 
 namespace ortrocm::memory {
 
-// Counts a GPU's calls in the order of their arrival. 0 is no call.
-using CallId = uint64_t;
-
 // One allocation from the driver, and the tensors in it.
 struct Block {
   enum Use {
     kWhole,    // one large tensor, or its guests
-    kShared,   // small tensors, or siblings
+    kShared,   // small tensors, or siblings and outputs
     kSlab,     // one run's tensors, by a layout
     kWeights,  // what a model allocates while it loads
   };

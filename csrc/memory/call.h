@@ -36,6 +36,7 @@ struct Model {
   std::optional<Step> failed_step = {};  // until the call that it has ended reports it
 
   uint64_t weights = 0;
+  bool has_weights_on_host = false;  // that ONNX Runtime takes to be on the GPU
   // Each run or copy in progress has a stream. The provider keeps all that it has made, each with
   // its own BLAS and MIOpen handles.
   size_t streams = 0, most_streams = 0;
@@ -70,15 +71,21 @@ struct Call {
   Hosts hosts;
   Block* slab = nullptr;
   bool used_pool = false, tried_slab = false, outgrew_layout = false;
+  CallId repeats = kNever;  // the run before it, if the last two had its shape and one need
   std::vector<Block*> weight_blocks;
   uint64_t allocated = 0;
   uint64_t taken_by_libraries = 0;
+  bool changed_program = false;
+  Tally program;                          // of the one that it has compiled or loaded last
   std::pair<const void*, size_t> upload;  // where its latest hipMemcpy went, and the size
 
   Call(std::shared_ptr<Model> model, Kind kind) : model(std::move(model)), kind(kind) {}
 
   bool has_stream() const { return kind == kRun || kind == kCopy; }
   Account& account() const { return *model->account; }
+
+  // Blocks that have been used since this call would be wanted again by the next steady run.
+  CallId steady_since() const { return outgrew_layout ? kNever : repeats; }
 
   // A copy runs no kernel, so its model stays sound.
   void fail(Refusal cause) {

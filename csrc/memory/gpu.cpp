@@ -31,6 +31,8 @@ bool Gpu::begin(Call& call, bool nested) {
     Layouts& layouts = call.account().layouts;
     call.layout = layouts.covering(call.record.shape);
     call.guide = call.layout ? call.layout : layouts.nearest(call.record.shape);
+    const auto& last = call.account().last_run;
+    if (last.was_a_repeat && last.shape == call.record.shape) call.repeats = last.id;
   }
   if (call.guide) call.record.tensors.reserve(call.guide->tensors.size());
 
@@ -65,6 +67,8 @@ bool Gpu::end(Call& call, bool raised, bool synchronised) {
   Lock lock;
   Model& model = *call.model;
   Account& account = call.account();
+  // Only now has the provider let go of its last program, and the new one taken all its memory.
+  if (call.changed_program) supply.fit_spares(lock, account);
   model.streams -= call.has_stream();
   settle_doubts(call, raised);
   bool failed = call.failure || model.failure;
@@ -131,9 +135,9 @@ void Gpu::sweep() {
   });
 }
 
-uint64_t Gpu::room(const Account& account) {
+uint64_t Gpu::room(const Account& account, uint64_t Room::* figure) {
   Lock lock;
-  uint64_t shared = supply.shared_room(lock, account);
+  uint64_t shared = supply.shared_room(lock, account, figure);
   return std::min(shared, account.room());
 }
 

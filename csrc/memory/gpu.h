@@ -27,8 +27,9 @@ class Gpu {
   // For ONNX Runtime. `call` is this thread's, or null.
   void* allocate(Call* call, size_t size, bool scratch);
   // Takes over pinned host memory, which goes back through hipFree as a stray does.
-  void* adopt(void* pointer) {
+  void* adopt(Call* call, void* pointer) {
     Lock lock;
+    if (call) call->model->has_weights_on_host = true;
     return *strays_.insert(pointer).first;
   }
   // Never calls the driver. True if memory now waits for sweep().
@@ -39,7 +40,7 @@ class Gpu {
   void sweep();
 
   // What the account could still allocate.
-  uint64_t room(const Account& account);
+  uint64_t room(const Account& account, uint64_t Room::* figure = &Room::likely);
 
  private:
   std::unique_ptr<Driver> driver_;

@@ -14,6 +14,9 @@ struct Shape {
   int64_t variant = 0;              // runs that differ in this allocate in different orders
   std::vector<int64_t> dimensions;  // of all inputs, in a row
 
+  bool operator==(const Shape& other) const {
+    return variant == other.variant && dimensions == other.dimensions;
+  }
   bool covers(const Shape& other) const;
   // 0 for equal shapes, and infinite for those that cannot be compared.
   double distance(const Shape& other) const;

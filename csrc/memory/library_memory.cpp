@@ -6,12 +6,12 @@
 namespace ortrocm::memory {
 
 int LibraryMemory::allocate(Lock& lock, Call& call, void** pointer, size_t size,
-                            const std::function<int()>& allocate) {
+                            const std::function<int()>& allocate, Tally tally) {
   Supply& supply = call.model->gpu.supply;
   Account& account = call.account();
   uint64_t charge = round_up(std::min<uint64_t>(size, kUnlimited / 4), kPage);
-  Grant grant = supply.book(lock, account, charge, allocate);
-  while (supply.evict_for(lock, call, grant)) grant = supply.book(lock, account, charge, allocate);
+  Grant grant = supply.book(lock, call, charge, allocate);
+  while (supply.evict_for(lock, call, grant)) grant = supply.book(lock, call, charge, allocate);
   if (grant.refusal) grant.refusal->requested = size;
   call.set_refusal(grant.refusal);
   if (grant.status != hip_api::kSuccess) return grant.status;
@@ -22,17 +22,18 @@ int LibraryMemory::allocate(Lock& lock, Call& call, void** pointer, size_t size,
   // The driver aligns each page to its size, so a small allocation's address tells its page.
   auto start = reinterpret_cast<uintptr_t>(*pointer);
   if (size < kPage) start -= start % kPage;
+  Pages pages{&supply, call.model->account, charge, 0, std::move(tally), {}};
   if (pages_.count(start)) {
     supply.refund(account, charge);
   } else if (call.kind != Call::kLoad) {
     call.taken_by_libraries += charge;
-    call.model->kept_by_libraries += charge;
+    pages.keeper = call.model;
   }
-  track(*pointer, start, {&supply, call.model->account, charge, 0});
+  track(*pointer, start, std::move(pages));
   return grant.status;
 }
 
-int LibraryMemory::free(Lock& lock, Call* call, void* pointer, const std::function<int()>& free) {
+int LibraryMemory::free(Lock& lock, void* pointer, const std::function<int()>& free) {
   auto tracked = starts_.find(pointer);
   uintptr_t start = tracked == starts_.end() ? 0 : tracked->second;
   // First, because another thread may get the same address as soon as it is free.
@@ -44,13 +45,18 @@ int LibraryMemory::free(Lock& lock, Call* call, void* pointer, const std::functi
     return status;
   }
   emptied->supply->refund(*emptied->account, emptied->size);
-  if (call) call->model->kept_by_libraries = less(call->model->kept_by_libraries, emptied->size);
   return status;
+}
+
+void LibraryMemory::Pages::count(int64_t change) const {
+  account->set_held(account->held + change);
+  if (tally) *tally += change;
+  if (auto model = keeper.lock()) model->kept_by_libraries += change;
 }
 
 void LibraryMemory::track(void* pointer, uintptr_t start, Pages pages) {
   auto [entry, is_new] = pages_.emplace(start, pages);
-  if (is_new) pages.account->set_held(pages.account->held + pages.size);
+  if (is_new) pages.count(pages.size);
   ++entry->second.allocations;
   starts_[pointer] = start;
 }
@@ -60,7 +66,7 @@ std::optional<LibraryMemory::Pages> LibraryMemory::untrack(void* pointer) {
   auto start = starts_.extract(pointer);
   if (!start || --pages_.at(start.mapped()).allocations > 0) return std::nullopt;
   Pages pages = std::move(pages_.extract(start.mapped()).mapped());
-  pages.account->set_held(pages.account->held - pages.size);
+  pages.count(-static_cast<int64_t>(pages.size));
   return pages;
 }
 

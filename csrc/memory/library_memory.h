@@ -11,11 +11,12 @@ namespace ortrocm::memory {
 class LibraryMemory {
  public:
   // `allocate` writes `*pointer`, and returns HIP's status. So does this.
+  // While the pages last, they also count in `tally`, if there is one.
   int allocate(Lock& lock, Call& call, void** pointer, size_t size,
-               const std::function<int()>& allocate);
+               const std::function<int()>& allocate, Tally tally = nullptr);
 
-  // The same for a hipFree, of any pointer. `call` is this thread's, or null.
-  int free(Lock& lock, Call* call, void* pointer, const std::function<int()>& free);
+  // The same for a hipFree, of any pointer.
+  int free(Lock& lock, void* pointer, const std::function<int()>& free);
 
  private:
   // One large allocation, or one page that small ones share. It counts for whoever came first.
@@ -24,6 +25,10 @@ class LibraryMemory {
     std::shared_ptr<Account> account;
     uint64_t size;
     size_t allocations;
+    Tally tally;
+    std::weak_ptr<Model> keeper;  // if they count in its `kept_by_libraries`
+
+    void count(int64_t change) const;
   };
 
   void track(void* pointer, uintptr_t start, Pages pages);

@@ -17,13 +17,16 @@ constexpr double kSlack = 0.03;
 constexpr size_t kLargestSlabRatio = 4;
 // And one with this share of its layout's size always takes a slab: each hipFree stalls them all.
 constexpr double kNearlyAsLarge = 0.7;
+// An output keeps a block to itself if it fills this share, since a shared block is easily pinned.
+constexpr double kWellFilled = 0.85;
 
 size_t pages(double size) { return round_up(static_cast<size_t>(size), kPage); }
 
-// The block of up to `most` bytes that weights of this size fill best. Layers repeat their sizes.
-size_t weight_block_size(size_t weight, size_t most) {
-  size_t best = pages(weight);
-  auto unused = [&](size_t block) { return static_cast<double>(block % weight) / block; };
+// The block of up to `most` bytes that tensors of this size fill best. Layers repeat the sizes of
+// their weights, and runs those of their outputs.
+size_t best_block_size(size_t tensor, size_t most) {
+  size_t best = pages(tensor);
+  auto unused = [&](size_t block) { return static_cast<double>(block % tensor) / block; };
   for (size_t block = best; block <= most && unused(best) > kSlack; block += kPage)
     if (unused(block) < unused(best)) best = block;
   return best;
@@ -53,6 +56,8 @@ void* Pool::allocate(Lock& lock, Call& call, size_t size, bool scratch) {
   if (call.layout && (recorded || call.slab)) place = place_in_slab(lock, call, size, planned);
   if (!place.block && size <= kSmall) place = place_small(lock, call, size);
   if (!place.block && planned) place = place_sibling(lock, call, size, *planned);
+  bool kept = planned ? planned->is_kept() : call.kind == Call::kCopy;
+  if (!place.block && kept) place = place_kept(lock, call, size);
   if (!place.block && planned) place = place_guest(call, size, *planned);
   if (!place.block) place = place_large(lock, call, size, planned);
 
@@ -62,6 +67,7 @@ void* Pool::allocate(Lock& lock, Call& call, size_t size, bool scratch) {
   if (block.use == Block::kShared)
     block.entry = index_of(block).emplace(block.largest_gap(), &block);
   highest_need_ = std::max(highest_need_, allocated_ += size);
+  block.account->allocated += size;
   if (!scratch || call.kind == Call::kLoad)
     call.record.peak = std::max<size_t>(call.record.peak, call.allocated += size);
   return pointer;
@@ -74,7 +80,7 @@ Pool::Place Pool::place_weight(Lock& lock, Call& call, size_t size) {
     if (auto offset = blocks[i]->best_fit(size)) return {blocks[i], *offset};
   size_t most =
       std::min<size_t>(pages(less(call.expected_weights, call.allocated)), kLargestSharedBlock);
-  size_t preferred = weight_block_size(size, most);
+  size_t preferred = best_block_size(size, most);
   Block* block = reuse_or_grow(lock, call, size, preferred);
   block->use = Block::kWeights;
   block->held_by_call = true;
@@ -113,6 +119,8 @@ void Pool::take_slab(Lock& lock, Call& call, bool is_smaller) {
   size_t most =
       std::max<size_t>(less(ceiling(), allocated_ + layout.kept), pages(size * (1 + kSlack)));
   if (call.overlapped) most = std::min(most, size * kLargestSlabRatio);
+  // A steady run would not give a larger block back to make way for its own, so it uses that one.
+  if (!call.overlapped && call.steady_since() != kNever) most = room;
   if (size > room) return;  // the run may be far smaller than its layout, and fit without one
   call.slab = supply_.reuse(call, size, std::min(most, room));
   // A run that is smaller than its layout must not raise the peak. It is recorded instead.
@@ -162,6 +170,20 @@ Pool::Place Pool::place_sibling(Lock& lock, Call& call, size_t size,
   return {block, 0};
 }
 
+// For an output or a bound input. A caller who holds many is likely to gather more, so the block
+// grows with what the caller holds.
+Pool::Place Pool::place_kept(Lock& lock, Call& call, size_t size) {
+  if (size >= kWellFilled * pages(size)) return {};
+  Account& account = call.account();
+  Place gap = place_in_gap(call, account.shared_by_siblings, size);
+  uint64_t gathered = less(account.allocated, call.model->weights + call.allocated);
+  size_t preferred = best_block_size(size, std::min<size_t>(gathered / 2, kLargestSharedBlock));
+  if (gap.block || preferred == pages(size)) return gap;
+  Block* block = reuse_or_grow(lock, call, size, preferred);
+  block->use = Block::kShared;
+  return {block, 0};
+}
+
 Pool::Place Pool::place_guest(Call& call, size_t size, const Layout::Tensor& planned) {
   Block* block = planned.is_kept() ? nullptr : supply_.block_at(call.hosts.of(planned));
   if (!block || block->user != call.id || block->use != Block::kWhole) return {};
@@ -202,7 +224,7 @@ Block* Pool::grow(Lock& lock, Call& call, size_t least, size_t preferred) {
 
 std::pair<Block*, Grant> Pool::try_growing(Lock& lock, Call& call, size_t size) {
   uint64_t excess = less(supply_.in_blocks() + size, std::max(ceiling(), peak_));
-  supply_.give_back(lock, excess, nullptr, size);
+  supply_.give_back(lock, excess, nullptr, size, call.steady_since());
   auto result = supply_.new_block(lock, call, size);
   peak_ = std::max(peak_, supply_.in_blocks());
   return result;
@@ -228,6 +250,7 @@ void Pool::free(Block& block, const void* pointer, Call* call) {
 Block::Tensor Pool::remove(Block& block, size_t offset) {
   Block::Tensor tensor = block.remove(offset);
   allocated_ -= tensor.size;
+  block.account->allocated -= tensor.size;
   auto& shared = index_of(block);
   if (block.use == Block::kShared) shared.erase(block.entry);
   if (!block.tensors.empty()) {
@@ -262,6 +285,9 @@ void Pool::end(Call& call, bool completed) {
   pending_frees_.erase(due, pending_frees_.end());
 
   if (call.kind != Call::kRun || !completed || call.record.tensors.empty()) return;
+  auto& last = call.account().last_run;
+  last.was_a_repeat = last.shape == call.record.shape && last.peak == call.record.peak;
+  last.id = call.id, last.shape = call.record.shape, last.peak = call.record.peak;
   if (call.recorder.gave_up()) return;
   const Layout* layout = call.layout.get();
   bool outgrown = layout && call.outgrew_layout;

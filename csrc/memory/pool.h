@@ -8,9 +8,10 @@
 // - Any other run is recorded, and gets a block of nearly its own size for each large tensor. The
 //   most similar layout is its guide to which tensors can share one: siblings (layout.h), and the
 //   guests of a larger tensor (hosts.h).
-// - Outside a slab, small tensors share pages.
+// - Outside a slab, small tensors share pages. Outputs that fill pages badly share larger blocks,
+//   once the caller holds several.
 // Before the pool grows past its highest need or its peak so far, idle blocks go back to the
-// driver.
+// driver. Those that a steady run goes round stay, or it would swap them with the driver for ever.
 //
 // The stream rule. ONNX Runtime frees a tensor once its last kernel is queued, not done. So memory
 // that a call has freed may go only to that same call, until the call has ended and its stream has
@@ -61,6 +62,7 @@ class Pool {
   Place place_in_slab(Lock& lock, Call& call, size_t size, const Layout::Tensor* planned);
   Place place_small(Lock& lock, Call& call, size_t size);
   Place place_sibling(Lock& lock, Call& call, size_t size, const Layout::Tensor& planned);
+  Place place_kept(Lock& lock, Call& call, size_t size);
   Place place_guest(Call& call, size_t size, const Layout::Tensor& planned);
   Place place_large(Lock& lock, Call& call, size_t size, const Layout::Tensor* planned);
   Place place_in_gap(Call& call, Block::Index& shared, size_t size);

@@ -4,12 +4,14 @@
 
 namespace ortrocm::memory {
 
-Grant Supply::book(Lock& lock, Account& account, uint64_t size,
+Grant Supply::book(Lock& lock, const Call& call, uint64_t size,
                    const std::function<int()>& allocate) {
+  Account& account = call.account();
   auto refuse = [&](Refusal::Cause cause) {
     return Grant{hip_api::kOutOfMemory, Refusal{cause, size, account.held}};
   };
-  for (;;) {
+  // For the headroom, idle blocks go only once, since other threads may go on making them.
+  for (bool idle_may_go = true, spares_may_go = true;;) {
     if (auto cause = make_room(lock, account, size)) {
       if (drop_spare(lock, cause == Refusal::kSessionLimit ? &account : nullptr)) continue;
       return refuse(*cause);
@@ -19,7 +21,18 @@ Grant Supply::book(Lock& lock, Account& account, uint64_t size,
     requested_ += size;
     // Other threads' requests may not show in the driver's figure yet.
     uint64_t wanted = requested_;
-    uint64_t missing = account.headroom ? less(wanted, free_for(lock, account)) : 0;
+    Room room = account.sharing ? room_for(lock, account) : Room{wanted, wanted, wanted};
+    uint64_t missing = less(wanted, room.at_most);
+    uint64_t of_headroom = missing ? 0 : less(wanted, room.before_headroom);
+    if (of_headroom && ((idle_may_go && idle_bytes_) || (spares_may_go && spares.any()))) {
+      requested_ -= size;
+      refund(account, size);
+      if (std::exchange(idle_may_go, false))
+        give_back(lock, of_headroom, nullptr, size, call.steady_since());
+      else
+        spares_may_go = drop_spare(lock, nullptr);
+      continue;
+    }
     int status = missing ? hip_api::kOutOfMemory : lock.released(allocate);
     requested_ -= size;
     if (status == hip_api::kSuccess) return {status};
@@ -51,18 +64,24 @@ std::optional<Refusal::Cause> Supply::make_room(Lock& lock, Account& account, ui
   }
 }
 
-// What the GPU has free now, less others' bookings and the headroom.
-uint64_t Supply::free_for(Lock& lock, const Account& account) {
-  const auto& headroom = account.headroom;
-  auto free = lock.released([&] {
-    auto bytes = driver_.free_bytes();
-    return bytes && headroom ? less(*bytes, headroom->others_bookings()) : bytes;
+Room Supply::room_for(Lock& lock, const Account& account) {
+  constexpr uint64_t kUnknown = kUnlimited / 2;
+  const auto& sharing = account.sharing;
+  auto [free, bookings] = lock.released([&] {
+    Free free = driver_.free_bytes();
+    return std::pair(free, free.likely && sharing ? sharing->others_bookings() : 0);
   });
-  if (!free || !headroom) return free.value_or(kUnlimited / 2);
+  uint64_t likely = less(free.likely.value_or(kUnknown), bookings);
+  if (!sharing) return {kUnknown, likely, likely};
+  // The driver knows nothing of bookings, so where there are any, HIP's figure has to do.
+  uint64_t at_most = bookings ? likely : free.counted.value_or(kUnknown);
   // The share is of what this process found, or the headroom would shrink as the process grew.
-  auto found = static_cast<double>(*free + process.booked - requested_);
-  auto spare = std::min<uint64_t>(headroom->largest_headroom, found * headroom->headroom_share);
-  return std::max(less(*free, spare), less(reservation, process.booked - requested_));
+  uint64_t taken = process.booked - requested_;
+  auto found = static_cast<double>(likely + taken);
+  auto headroom = std::min<uint64_t>(sharing->largest_headroom, found * sharing->headroom_share);
+  uint64_t reserved = less(reservation, taken);
+  return {std::max(at_most, reserved), std::max(likely, reserved),
+          std::max(less(likely, headroom), reserved)};
 }
 
 // False if idle blocks cannot make up the bytes. They are then left in place.
@@ -82,8 +101,8 @@ bool Supply::reclaim(Lock& lock, uint64_t bytes, const Account* only, size_t wan
   return true;
 }
 
-uint64_t Supply::shared_room(Lock& lock, const Account& account) {
-  uint64_t free = free_for(lock, account);
+uint64_t Supply::shared_room(Lock& lock, const Account& account, uint64_t Room::* figure) {
+  uint64_t free = room_for(lock, account).*figure;
   return std::min(process_room(), free + idle_bytes_);
 }
 
@@ -98,7 +117,7 @@ bool Supply::evict_for(Lock& lock, const Call& call, const Grant& grant) {
 std::pair<Block*, Grant> Supply::new_block(Lock& lock, const Call& call, size_t size) {
   void* pointer = nullptr;
   Account& account = call.account();
-  Grant grant = book(lock, account, size, [&] { return driver_.allocate(&pointer, size); });
+  Grant grant = book(lock, call, size, [&] { return driver_.allocate(&pointer, size); });
   if (grant.status != hip_api::kSuccess) return {nullptr, grant};
   account.set_held(account.held + size);
   in_blocks_ += size;
@@ -154,11 +173,13 @@ Block* Supply::block_at(const void* pointer) {
 }
 
 // hipFree waits for every stream, so the stream rule lets any idle block go.
-void Supply::give_back(Lock& lock, uint64_t bytes, const Account* only, size_t wanted) {
+void Supply::give_back(Lock& lock, uint64_t bytes, const Account* only, size_t wanted,
+                       CallId stay_since) {
   std::vector<Block*> chosen;
   auto choose = [&](auto entry, auto end) {
     for (; entry != end && bytes > 0; ++entry) {
       if (only && entry->second->account.get() != only) continue;
+      if (entry->second->user >= stay_since) continue;
       chosen.push_back(entry->second);
       bytes = less(bytes, entry->first);
     }
@@ -181,6 +202,13 @@ bool Supply::drop_spare(Lock& lock, const Account* only) {
   if (!spare) return false;
   lock.released([&] { driver_.blocking([&] { spare.reset(); }); });
   return true;
+}
+
+void Supply::fit_spares(Lock& lock, const Account& account) {
+  if (!spares.any()) return;
+  uint64_t free = room_for(lock, account).likely + idle_bytes_;
+  auto excess = spares.take_excess(free, process.limit != kUnlimited);
+  if (!excess.empty()) lock.released([&] { driver_.blocking([&] { excess.clear(); }); });
 }
 
 void Supply::release(Lock& lock, const std::vector<Block*>& blocks) {

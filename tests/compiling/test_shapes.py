@@ -102,7 +102,7 @@ def test_kept_programs_give_way(driver):
     run(running, [1, 2, 3])
     driver.occupy(compute=driver.gpu.total - driver.gpu.held - 8 * MIB)
     assert start(source, 2, rows(1, WIDE)) == LOADED
-    assert programs(running) == 2
+    assert programs(running) == 1  # a tenth of what is free has no room for another
     assert [(m.row.shortages, m.row.unloads) for m in metrics.current_models()] == [(0, 0)]
     assert (driver.host_spills, driver.bad_frees) == (0, 0)
 

@@ -110,7 +110,7 @@ def test_a_session_made_on_a_full_gpu_uses_the_room_that_comes_later(limit, driv
 @amd_builds
 @host("four_shuffled")
 @pytest.mark.parametrize("graphics_come", ["before", "after"])
-def test_default_sessions_together_leave_the_desktop_its_headroom(graphics_come, driver, tmp_path):
+def test_default_sessions_together_leave_the_desktop_its_memory(graphics_come, driver, tmp_path):
     driver.skip_arithmetic, graphics = 1, 3 * GIB // 2
     driver.occupy(graphics=graphics if graphics_come == "before" else 0)
     # A session that is being profiled is never unloaded for another.
@@ -123,7 +123,7 @@ def test_default_sessions_together_leave_the_desktop_its_headroom(graphics_come,
             bindings.append(session.io_binding())
             bindings[-1].bind_cpu_input("x", x)
     assert len(bindings) > 20
-    assert driver.gpu.total - graphics - driver.gpu.peak >= 512 * MIB - COUNTING_ERROR
+    assert 0 <= driver.gpu.total - graphics - driver.gpu.peak < x.nbytes
 
 
 @builds("rocm")

@@ -41,6 +41,7 @@ class Piece:
     digest: str
     inputs: dict[str, tuple[int, ...]]  # as declared, with 0 for an open dimension
     files: dict[str, str]  # its external weights: the digest of each path
+    size: int  # in bytes, with those files
 
     def file_states(self) -> list[FileState]:
         return [_state(path) for path in self.files]
@@ -80,7 +81,8 @@ class Pieces:
         files = {path: self._digest_once(path) for path in paths}
         weights = set(outline.initializers)
         inputs = {name: outline.inputs[name] for name in sorted(outline.inputs.keys() - weights)}
-        return Piece(_digest(_digest_of_model(content), *files.values()), inputs, files)
+        size = len(content) + sum(_status(path).st_size for path in paths)
+        return Piece(_digest(_digest_of_model(content), *files.values()), inputs, files, size)
 
     def _digest_once(self, path: str) -> str:
         if (state := _state(path)) not in self._file_digests:

@@ -19,9 +19,12 @@ from ortrocm.compiling import cache_key
 from ortrocm.compiling.cache_key import FileState, Piece, Pieces, Uncacheable, Variant
 from ortrocm.compiling.compiler import Compiler, Job
 from ortrocm.hardware import hip, libraries
+from ortrocm.memory import host
 
 # For each piece. Programs cannot share weights, so each one holds a copy of them.
 MOST_KEPT = 8
+# Of a GPU's free memory, for all kept programs of sessions that have no limit.
+KEPT_SHARE = 0.1
 # Functions that need no hook: they neither take a program nor change how one is made.
 _HARMLESS = re.compile(
     r"migraphx_(arguments?_|shapes?_|program_parameter(s|_shapes)_|program_create$|file_options_"
@@ -111,6 +114,7 @@ class Programs:
             variant, ticket = Variant.of(piece, request), next(self._tickets)
             if (kept := self._kept.pop(variant, None)) and request.reuse(kept):
                 self._kept[variant] = kept
+                self._limit_kept(piece)
             else:
                 self._parsed[ticket] = _Parsed(piece, variant, piece.file_states())
             request.follow(ticket)
@@ -139,10 +143,15 @@ class Programs:
         if keep:
             for other in [v for v in self._kept if v.piece == variant.piece][: 1 - MOST_KEPT]:
                 del self._kept[other]
+        self._limit_kept(parsed.piece)
         if self._compiler.obtain(request, Job(ingredients, confirm)):
             self._seen.add(variant)
             if keep:
-                self._kept[variant] = request.keep()
+                self._kept[variant] = request.keep(parsed.piece.size)
+
+    def _limit_kept(self, piece: Piece) -> None:
+        """Each program has its weights on the host too, and the one to come needs room there."""
+        self._memory.limit_kept_programs(KEPT_SHARE, max(host.spare_bytes() - piece.size, 0))
 
     def load(self, request: MigraphxRequest) -> None:
         """The provider wants a file of its own. Only one that the model names can be trusted."""

@@ -41,8 +41,12 @@ class SessionAccount:
         return MemoryUsage(self._account.held, self._account.peak)
 
     def room(self) -> int:
-        """What it could still allocate, were all idle blocks given back."""
+        """What it could likely still allocate, were all idle blocks given back."""
         return self.gpu_memory.room(self._account)
+
+    def room_at_most(self) -> int:
+        """The same, by what is certain: limits, bookings and the kernel's counter."""
+        return self.gpu_memory.room_at_most(self._account)
 
     def most_now(self) -> int:
         """The most that it could hold at this moment."""

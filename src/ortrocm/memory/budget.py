@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from ortrocm.hardware.memory import MemoryInfo
-from ortrocm.sharing.placement import headroom
 from ortrocm.sizes import Limit, format_share, format_size
 
 
@@ -20,9 +19,17 @@ class Budget:
 
 
 def compute_budget(
-    asked: Limit, memory: MemoryInfo | None, *, promised: int = 0, booked: int = 0
+    asked: Limit,
+    memory: MemoryInfo | None,
+    *,
+    promised: int = 0,
+    booked: int = 0,
+    counted: bool = True,
 ) -> Budget:
-    """`promised` is free but reserved by other sessions; `booked` is this session's reservation."""
+    """`promised` is free but reserved by other sessions; `booked` is this session's reservation.
+
+    `counted`: the kernel has a counter of this GPU's memory.
+    """
     cap = booked or asked.bytes_of(memory.total if memory else None)
     if memory is None:
         limit = f"{format_size(cap)} ({asked.setting})" if cap else "none"
@@ -40,13 +47,12 @@ def compute_budget(
         reservation = f"limit: {format_size(booked)} ({asked.setting}), reserved"
         return Budget(booked, None, (*steps, reservation))
 
-    available = max(memory.free - promised, 0)
-    spare = headroom(available)
-    room = available - spare
+    if not (counted or promised):
+        steps.append("note: only HIP gives a figure, so the driver decides what fits")
+    room = max(memory.free - promised, 0)
     arithmetic = f"{format_size(memory.free)} free"
     if promised:
-        arithmetic += f" - {format_size(promised)} reserved by others"
-    arithmetic += f" - {format_size(spare)} headroom = {format_size(room)}"
+        arithmetic += f" - {format_size(promised)} reserved by others = {format_size(room)}"
     if cap is None:
         return Budget(None, room, (*steps, f"limit: whatever is free (auto); now {arithmetic}"))
 

@@ -29,7 +29,7 @@ _CAUSES = {
     Refusal.Cause.SESSION_LIMIT: "The session's limit leaves too little. It counts the "
     "workspaces of BLAS and MIOpen too.",
     Refusal.Cause.PROCESS_LIMIT: "The process limit leaves too little.",
-    Refusal.Cause.GPU_FULL: "The GPU has too little free, after the headroom and reservations.",
+    Refusal.Cause.GPU_FULL: "The GPU has too little memory that is neither in use nor reserved.",
 }
 
 

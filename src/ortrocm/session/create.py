@@ -222,7 +222,11 @@ def _create_on_amd(
         enforced_by = enforcement.decide(choice, wanted, trials, session_options, source.outline)
         memory = _read_memory(device)  # after the trials, in which HIP takes memory for itself
         budget = compute_budget(
-            wanted.limit, memory, promised=admitted.promised, booked=admitted.booked
+            wanted.limit,
+            memory,
+            promised=admitted.promised,
+            booked=admitted.booked,
+            counted=admitted.gpu.gauge is not None,
         )
         log.debug("On %s, %s", device, budget.steps[-1])
         enforced, steps = enforced_by.report(budget, memory, device.index)

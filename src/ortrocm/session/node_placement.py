@@ -69,6 +69,8 @@ def _is_in_doubt(model: LoadedModel, recipe: Recipe) -> bool:
     if any(provider not in MANAGED.values() for provider in recipe.managed):
         return False  # a plugin cannot be asked for by name
     compiles = any(provider.compiles_for_each_shape for provider in recipe.managed)
+    if model.memory and model.memory.has_weights_on_host:
+        return False  # ONNX Runtime asked for them on the GPU
     # The ROCm provider makes its libraries' handles even with no node, so its total tells nothing.
     if compiles and recipe.account.guarded:
         return not recipe.account.usage().peak

@@ -11,7 +11,7 @@ LARGEST_HEADROOM, HEADROOM_SHARE = 512 * MIB, 0.1
 
 
 def headroom(free: int) -> int:
-    """What is left for HIP itself and the display, which are outside any limit."""
+    """What idle memory, bookings and the choice of a GPU leave for HIP itself and the display."""
     return min(LARGEST_HEADROOM, int(free * HEADROOM_SHARE))
 
 

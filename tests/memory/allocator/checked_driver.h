@@ -61,9 +61,9 @@ class CheckedDriver : public Driver {
     return can_synchronize;
   }
 
-  std::optional<uint64_t> free_bytes() override {
+  Free free_bytes() override {
     auto lock = enter();
-    return capacity - held;
+    return {capacity - held, capacity - held};
   }
 
   void tensor_allocated(Stream stream, void* pointer, size_t size) {

@@ -136,6 +136,27 @@ TEST(each_limit_takes_idle_blocks_back_before_it_refuses) {
   }
 }
 
+TEST(the_headroom_takes_idle_blocks_and_spares_back_but_refuses_nothing) {
+  Rig rig;
+  rig.driver.capacity = 100 * kMiB;
+  auto model = rig.model(), other = rig.model();
+  model->account->sharing = {kUnlimited, 0.1, [] { return 0; }};
+  CHECK(Run(rig, other).chain({100 * kMiB}));  // the pool may now grow this large again
+  CHECK(Run(rig, rig.model()).chain({6 * kMiB}));
+  auto spare = std::make_shared<int>();
+  std::weak_ptr<int> watched = spare;
+  rig.gpu.supply.spares.touch(*other->account, std::move(spare), {});
+
+  Run run(rig, model, {1}, Call::kRun, false, true);  // an exclusive run takes no slack
+  void* first = run.allocate(80 * kMiB);
+  CHECK(rig.driver.held == 86 * kMiB);
+  void* second = run.allocate(10 * kMiB);
+  CHECK(rig.driver.held == 90 * kMiB && !watched.expired());
+  void* third = run.allocate(10 * kMiB);
+  CHECK(rig.driver.held == 100 * kMiB && watched.expired());
+  for (void* pointer : {first, second, third}) run.free(pointer);
+}
+
 TEST(an_absurd_size_is_refused) {
   Rig rig;
   for (size_t size : {SIZE_MAX, SIZE_MAX / 2, size_t{1} << 50})
@@ -178,7 +199,7 @@ TEST(a_library_is_held_to_the_limit_in_whole_pages) {
   CHECK(allocate(8 * kMiB + 1) == ortrocm::hip_api::kOutOfMemory);
   CHECK(allocate(5 * kMiB) == ortrocm::hip_api::kSuccess);
   CHECK(model->account->held == 6 * kMiB && rig.driver.held == 6 * kMiB);
-  library_memory.free(lock, &run.call, pointer, [&] { return rig.driver.free(pointer), 0; });
+  library_memory.free(lock, pointer, [&] { return rig.driver.free(pointer), 0; });
 }
 
 TEST(few_shapes_are_remembered) {

@@ -87,7 +87,7 @@ struct Scene : Rig {
     gpu.supply.process.limit = sometimes();
     for (auto& session : models) session = model(sometimes());
     models[0]->account->has_booking = random.one_in(2);
-    models[1]->account->headroom = {4 * kMiB, 0.1, [] { return 2 * kMiB; }};
+    models[1]->account->sharing = {4 * kMiB, 0.1, [] { return 2 * kMiB; }};
   }
 
   void check_books() {
@@ -174,6 +174,35 @@ TEST(a_failure_of_any_driver_call_leaks_nothing) {
       CHECK(program.finish(kept) == !model->failure);
     }
     drop_all_but(0, kept, rig, random);
+  }
+}
+
+TEST(a_run_that_is_repeated_stops_calling_the_driver) {
+  for (size_t network = 0; network < 300; ++network) {
+    Rig rig;
+    auto model = rig.model();
+    if (network % 2) model->account->sharing = {kUnlimited, 1, [] { return 0; }};  // all headroom
+    size_t calls = 0;
+    std::vector<void*> outputs;
+    for (int repeat = 0; repeat < 8; ++repeat) {
+      if (repeat == 5) calls = rig.driver.calls;
+      Random graph(network);
+      Run run(rig, model);
+      std::vector<void*> alive;
+      for (int step = 0; step < 40; ++step) {
+        alive.push_back(run.allocate(1 + graph.below(kMiB << graph.below(1 + network % 5))));
+        while (alive.size() > 1 && graph.one_in(2)) {
+          std::swap(alive[graph.below(alive.size())], alive.back());
+          run.free(alive.back());
+          alive.pop_back();
+        }
+      }
+      for (; alive.size() > network % 3; alive.pop_back()) run.free(alive.back());
+      run.end();
+      for (void* output : std::exchange(outputs, alive)) rig.drop(output);
+    }
+    CHECK(rig.driver.calls == calls);
+    for (void* output : outputs) rig.drop(output);
   }
 }
 

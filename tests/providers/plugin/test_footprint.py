@@ -4,7 +4,7 @@ import numpy as np
 
 import ortrocm
 from tests.models import chain, rows
-from tests.providers.plugin.footprint import WORKLOADS
+from tests.providers.plugin.footprint import WORKLOADS, Workload
 from tests.support import builds, host
 
 pytestmark = [builds("migraphx", "plugin"), host("radeon")]
@@ -15,6 +15,13 @@ def test_the_peak_is_close_to_the_need(driver):
         ratio = workload.peak(driver, ortrocm.InferenceSession) / workload.need
         assert 1 <= ratio <= 1.1, name
     assert (driver.gpu.allocated, driver.bad_frees) == (0, 0)
+
+
+@builds("migraphx")
+def test_creating_a_model_with_an_open_batch_takes_no_more_than_running_it(driver):
+    """Up to 1.23 only a second load shows where nodes went, and its arena would take 256 MiB."""
+    workload = Workload(2048, 10, [1])
+    assert 1 <= workload.peak(driver, ortrocm.InferenceSession) / workload.need <= 1.1
 
 
 def test_steady_runs_make_no_driver_call(driver):
