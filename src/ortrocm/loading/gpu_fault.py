@@ -2,11 +2,10 @@
 
 import re
 
-from onnxruntime.capi._pybind_state import Fail
-
 from ortrocm import _native
 from ortrocm.hardware import hip
 from ortrocm.hardware.device import Device
+from ortrocm.ort import private
 
 # hipErrorECCNotCorrectable, IllegalAddress, LaunchTimeOut, Assert and LaunchFailure, in ONNX
 # Runtime's words and in ours. HIP never forgets one (Device::GetGPUError, in HIP_INIT_API).
@@ -35,6 +34,6 @@ def raise_if_fatal(error: Exception, device: Device) -> None:
         "indices and shapes, then run `ortrocm doctor --model MODEL`."
     )
     if isinstance(error, _native.Failure):  # our own call met it first; stock's would raise Fail
-        raise Fail(message) from error
+        raise private.Fail(message) from error
     error.args = (message,)
     raise error

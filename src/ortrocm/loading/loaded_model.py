@@ -7,15 +7,13 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import onnxruntime
-from onnxruntime.capi._pybind_state import Fail
-from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from ortrocm import _native
 from ortrocm.memory.account import SessionAccount
+from ortrocm.ort import private
+from ortrocm.ort.private import Stock, native_session
 from ortrocm.ort.run_entries import SHRINK
 
-Stock: Any = InferenceSession  # patch() replaces the public name
-_NATIVE_VIEWS = ("_sess", "_input_meminfos", "_output_meminfos", "_input_epdevices")
 Shapes = dict[str, tuple[int, ...]]  # of a run's inputs
 BeforeRun = Callable[[Shapes], None]
 
@@ -73,13 +71,13 @@ class LoadedModel:
         self._inputs: frozenset[str] | None = None
         if memory:
             with contextlib.suppress(UnicodeDecodeError):
-                self._outputs = [output.name for output in stock._outputs_meta]
-                self._inputs = frozenset(argument.name for argument in stock._inputs_meta)
+                self._outputs = [output.name for output in stock.get_outputs()]
+                self._inputs = frozenset(argument.name for argument in stock.get_inputs())
 
     def run(self, output_names: Any, feed: Any, run_options: Any) -> Any:
         """Stock's own lists these names anew each time, which is a fifth of a small run."""
         if self._inputs and self._inputs.issubset(feed.keys()):
-            return self.stock._sess.run(output_names or self._outputs, feed, run_options)
+            return native_session(self.stock).run(output_names or self._outputs, feed, run_options)
         return Stock.run(self.stock, output_names, feed, run_options)
 
     def run_with_ort_values(self, output_names: Any, feed: Any, run_options: Any) -> Any:
@@ -87,13 +85,17 @@ class LoadedModel:
 
     def attributes(self) -> dict[str, Any]:
         """What ONNX Runtime's session keeps of its model, less all that keeps the model alive."""
-        return {k: None if k in _NATIVE_VIEWS else v for k, v in vars(self.stock).items()}
+        return {k: None if k in private.NATIVE_VIEWS else v for k, v in vars(self.stock).items()}
 
     def retire(self) -> None:
         """Frees the native session, now or when the last lease is given back."""
         if not self.retired:
             self.retired = True
             self.leases.when_idle(self._free)
+
+    @property
+    def native(self) -> Any:
+        return native_session(self.stock)
 
     @property
     def exposed(self) -> bool:
@@ -117,10 +119,10 @@ class LoadedModel:
         options = onnxruntime.RunOptions()
         options.add_run_config_entry(SHRINK, f"gpu:{self.account.device.index}")
         options.terminate, options.log_severity_level = True, 4
-        arguments: Any = ([self.stock._outputs_meta[0].name], {}, options)
-        with contextlib.suppress(Fail):  # that it was cancelled
+        arguments: Any = ([self.stock.get_outputs()[0].name], {}, options)
+        with contextlib.suppress(private.Fail):  # that it was cancelled
             # Beside one of the model's runs, it would take library handles of its own.
-            self.memory.copy(self.stock._sess.run, arguments, self.leases.count > 1)
+            self.memory.copy(self.native.run, arguments, self.leases.count > 1)
 
     def _references(self) -> int:
         return sys.getrefcount(getattr(self.stock, "_sess", None))

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ortrocm.compiling import compile_cache
-from ortrocm.loading.loaded_model import LoadedModel, Stock
+from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.workarounds import Workarounds
 from ortrocm.memory.account import SessionAccount
 from ortrocm.model.source import ModelSource
-from ortrocm.ort import c_api, copying, metadata, private, session_options
+from ortrocm.ort import c_api, copying, private, session_options
 from ortrocm.ort import variables as ort_variables
 from ortrocm.ort.versions import VERSION
-from ortrocm.providers.options import CACHE_OPTIONS, CACHE_VARIABLES, CPU, Options
+from ortrocm.providers.options import CACHE_OPTIONS, CACHE_VARIABLES, Options
 from ortrocm.providers.provider import Provider
 
 
@@ -68,8 +68,8 @@ class Recipe:
             self.source.confirm()
         self.loads += 1
         for method, arguments in self.later_calls:
-            getattr(stock._sess, method)(*arguments)
-        dynamic = any(not isinstance(n, int) for i in stock._inputs_meta for n in i.shape or [None])
+            getattr(private.native_session(stock), method)(*arguments)
+        dynamic = any(not isinstance(n, int) for i in stock.get_inputs() for n in i.shape or [None])
         rereads = (
             dynamic
             and self.source.outline.external_files
@@ -129,22 +129,11 @@ class Recipe:
 
         # The native session's own options would show what ortrocm has added to them.
         added_to = self.pooled or self.managed[0].is_plugin
-        stock = object.__new__(Stock)
-        vars(stock).update(
-            metadata.copies(native),
-            _sess=native,
-            _sess_options=copying.copy(self.options) if added_to else native.session_options,
-            _providers=native.get_providers(),
-            _provider_options=native.get_provider_options(),
-            _profiling_start_time_ns=native.get_profiling_start_time_ns,
-            _fallback_providers=[CPU],
-            _enable_fallback=False,
-            _input_meminfos=None,
-            _output_meminfos=None,
-            _input_epdevices=None,
+        stock = private.wrap(
+            native, copying.copy(self.options) if added_to else native.session_options
         )
         for provider in self.managed:
-            reported = stock._provider_options.get(provider.name, {})
+            reported = stock.get_provider_options().get(provider.name, {})
             reported.update(self.withheld.get(provider.name, {}))
             provider.correct_report(reported, self.account.cap)
         return stock

@@ -25,7 +25,7 @@ def shrinking_our_gpu(model: LoadedModel, options: Any, entries: dict[str, str])
         yield options
         return
     try:
-        if model.stock._overridable_initializers:
+        if model.stock.get_overridable_initializers():
             # The options may hold LoRA adapters, which a copy would silently lose.
             options.add_run_config_entry(SHRINK, ";".join(arenas))
             yield options

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import onnxruntime
 from numpy import ndarray
 
 from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.run_options import shrinking_our_gpu
+from ortrocm.ort import private
 from ortrocm.ort.run_entries import NO_SYNCHRONISE, config_entries
 
 Shape = tuple[int, ...]
@@ -67,7 +67,7 @@ def shape_of(value: Any) -> Shape:
         return tuple(value.shape)
     if isinstance(value, list | tuple):
         return (len(value), *shape_of(value[0])) if value else (0,)
-    native = getattr(value, "_ortvalue", value)
-    if isinstance(native, onnxruntime.capi._pybind_state.OrtValue):
+    native = private.native_value(value)
+    if isinstance(native, private.NativeValue):
         return tuple(native.shape()) if native.has_value() and native.is_tensor() else ()
     return ()

@@ -143,7 +143,7 @@ def _restore(*args: object) -> OutOfMemoryError:
 @functools.cache
 def _compatible_class() -> type[OutOfMemoryError]:
     try:
-        from onnxruntime.capi._pybind_state import Fail, RuntimeException
+        from ortrocm.ort import private
     except ImportError:  # unpickled in a process without ONNX Runtime
         return OutOfMemoryError
 
@@ -151,4 +151,6 @@ def _compatible_class() -> type[OutOfMemoryError]:
         return _restore, error.args, vars(error)
 
     members = {"__module__": "ortrocm", "__reduce__": reduce}
-    return type("OutOfMemoryError", (OutOfMemoryError, Fail, RuntimeException), members)
+    return type(
+        "OutOfMemoryError", (OutOfMemoryError, private.Fail, private.RuntimeException), members
+    )

@@ -23,7 +23,8 @@ def patch() -> None:
     """Makes `onnxruntime.InferenceSession` ortrocm's, here and in Pythons started later."""
     ours = session_class(required=True)
     import onnxruntime
-    from onnxruntime.capi import _pybind_state as native
+
+    from ortrocm.ort import private
 
     stock = ours.__bases__[0]
     replacements: dict[int, Any] = {}
@@ -33,11 +34,11 @@ def patch() -> None:
         replacements[id(stock)] = ours
         if startup.is_on(startup.LAUNCHED):
             reports.report_sessions(ours)
-    built_in = native.get_available_providers()
+    built_in = private.get_available_providers()
     if startup.as_cuda() and CUDA not in built_in and set(MANAGED) & set(built_in):
         listed = [*(name for name in built_in if name != CPU), CUDA, CPU]
-        replacements[id(native.get_available_providers)] = lambda: list(listed)
-        replacements[id(native.get_device)] = lambda: "GPU"
+        replacements[id(private.get_available_providers)] = lambda: list(listed)
+        replacements[id(private.get_device)] = lambda: "GPU"
     replacements.update(plugin_listing.replacements(as_cuda=startup.as_cuda()))
     _rebind(replacements)
     startup.patch_children()

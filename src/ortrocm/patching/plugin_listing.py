@@ -12,18 +12,17 @@ from ortrocm.providers.options import CPU, CUDA, MIGRAPHX
 
 def replacements(*, as_cuda: bool) -> dict[int, Any]:
     """For ONNX Runtime's functions, by their ids."""
-    from onnxruntime.capi import _pybind_state as native
-
+    from ortrocm.ort import private
     from ortrocm.providers.installed import usable_plugin
 
-    if not usable_plugin() or not hasattr(native, "register_execution_provider_library"):
+    if not usable_plugin() or not private.register_plugin:
         return {}
     promised = False
 
     def get_available_providers() -> list[str]:
         nonlocal promised
         promised = True
-        rest = [name for name in native.get_available_providers() if name not in (MIGRAPHX, CPU)]
+        rest = [name for name in private.get_available_providers() if name not in (MIGRAPHX, CPU)]
         return [MIGRAPHX, *rest, *[CUDA] * as_cuda, CPU]
 
     def get_ep_devices() -> list[Any]:
@@ -34,11 +33,9 @@ def replacements(*, as_cuda: bool) -> dict[int, Any]:
         return plugin_registration.ep_devices()
 
     return {
-        id(native.get_available_providers): get_available_providers,
-        id(native.get_ep_devices): get_ep_devices,
-        id(native.register_execution_provider_library): plugin_registration.register_for_program,
-        id(native.unregister_execution_provider_library): (
-            plugin_registration.unregister_for_program
-        ),
-        **({id(native.get_device): lambda: "GPU"} if as_cuda else {}),
+        id(private.get_available_providers): get_available_providers,
+        id(private.get_ep_devices): get_ep_devices,
+        id(private.register_plugin): plugin_registration.register_for_program,
+        id(private.unregister_plugin): plugin_registration.unregister_for_program,
+        **({id(private.get_device): lambda: "GPU"} if as_cuda else {}),
     }

@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from onnxruntime.capi import _pybind_state
-
 from ortrocm import installation
 from ortrocm.errors import warn
 from ortrocm.hardware.discovery import survey
@@ -64,7 +62,7 @@ def on_attached_gpu(wanted: Settings, choice: Choice) -> Settings:
 def _built_in() -> list[str]:
     """ONNX Runtime lists a plugin with them, once it is registered."""
     plugin_names = {device.ep_name for device in plugin_registration.devices()}
-    available = _pybind_state.get_available_providers()  # patch() can change the public one
+    available = private.get_available_providers()  # patch() can change the public one
     return [name for name in available if name not in plugin_names]
 
 

@@ -82,10 +82,10 @@ class _AnyName:
 
 def normalised(providers: Any, provider_options: Any) -> dict[str, Options]:
     """A copy of the request, checked by ONNX Runtime's own rules, with names spelt its way."""
-    from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
+    from ortrocm.ort import private
 
     providers = [providers] if isinstance(providers, str) else providers
-    names, values = check_and_normalize_provider_args(providers, provider_options, _AnyName())
+    names, values = private.normalise_providers(providers, provider_options, _AnyName())
     request: dict[str, Options] = {}
     for typed, options in zip(names, values, strict=True):
         # ONNX Runtime has made text of each value. A setting of None is one that was not set.
@@ -102,13 +102,13 @@ def stem(provider: str) -> str:
 
 
 def _respelt(typed: str) -> str:
-    from onnxruntime.capi import _pybind_state
+    from ortrocm.ort import private
 
-    known = _pybind_state.get_all_providers()
+    known = private.get_all_providers()
     if typed in known:
         return typed
     # A plugin has whichever name it was registered under.
-    if any(typed == d.ep_name for d in getattr(_pybind_state, "get_ep_devices", list)()):
+    if any(typed == d.ep_name for d in private.get_ep_devices()):
         return typed
     return next((name for name in (ROCM, MIGRAPHX, *known) if stem(name) == stem(typed)), typed)
 

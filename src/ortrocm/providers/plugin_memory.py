@@ -37,10 +37,12 @@ def _wrap_make() -> None:
     """OrtValue names its devices through this."""
     from onnxruntime import OrtDevice
 
+    from ortrocm.ort import private
+
     make = OrtDevice.make
 
     @functools.wraps(make)
     def make_on_amd(*arguments: Any, **keywords: Any) -> Any:
-        return OrtDevice(on_amd(make(*arguments, **keywords)._get_c_device()))
+        return OrtDevice(on_amd(private.native_device(make(*arguments, **keywords))))
 
     OrtDevice.make = staticmethod(make_on_amd)

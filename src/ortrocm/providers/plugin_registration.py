@@ -15,9 +15,9 @@ _in_use: set[str] = set()  # the names under which ortrocm's sessions rely on it
 
 
 def ep_devices() -> list[Any]:
-    from onnxruntime.capi import _pybind_state  # patch() can change the public one
+    from ortrocm.ort import private
 
-    return list(getattr(_pybind_state, "get_ep_devices", list)())
+    return list(private.get_ep_devices())
 
 
 def devices() -> list[Any]:
@@ -35,7 +35,8 @@ def ordinal(device: Any) -> int:
 def register(name: str) -> None:
     """Unless the program has. It starts HIP, so it must not precede a fork."""
     import onnxruntime
-    from onnxruntime.capi import _pybind_state
+
+    from ortrocm.ort import private
 
     with _lock:
         if name in _in_use:
@@ -44,7 +45,7 @@ def register(name: str) -> None:
             path = importlib.import_module(installation.PLUGIN_PACKAGE).get_library_path()
             for library in installation.plugin_prerequisites():
                 _native.load_library(str(library))
-            _pybind_state.register_execution_provider_library(name, path)
+            private.register_plugin(name, path)
         _in_use.add(name)
         onnxruntime.register_execution_provider_library = register_for_program
         onnxruntime.unregister_execution_provider_library = unregister_for_program
@@ -52,20 +53,20 @@ def register(name: str) -> None:
 
 def register_for_program(name: str, path: str, /) -> None:
     """Registering a name twice raises, and the program cannot know that ortrocm was first."""
-    from onnxruntime.capi import _pybind_state
+    from ortrocm.ort import private
 
     with _lock:
         if not (name in _in_use and _is_the_plugin(path)):
-            _pybind_state.register_execution_provider_library(name, path)
+            private.register_plugin(name, path)
 
 
 def unregister_for_program(name: str, /) -> None:
     """It stays: the program cannot know which of its sessions run on it, and they would crash."""
-    from onnxruntime.capi import _pybind_state
+    from ortrocm.ort import private
 
     with _lock:
         if name not in _in_use:
-            _pybind_state.unregister_execution_provider_library(name)
+            private.unregister_plugin(name)
 
 
 def _is_the_plugin(path: str) -> bool:

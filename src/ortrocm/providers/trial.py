@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import numpy
 import onnxruntime
-from onnxruntime.capi import _pybind_state
 
 from ortrocm import _native, installation, postponed_log
 from ortrocm.hardware import libraries
@@ -124,7 +123,7 @@ class Trials:
 
         def allocate() -> Any:
             native = self._start(provider, tiny_models.relu(), {}, pooled=pooled)
-            binding = _pybind_state.SessionIOBinding(native)
+            binding = private.NativeBinding(native)
             binding.bind_input("x", numpy.zeros(1, numpy.float32))
             binding.synchronize_inputs()
             return native, binding

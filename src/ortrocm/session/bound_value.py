@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy
-from onnxruntime.capi._pybind_state import OrtDevice, OrtValue, OrtValueVector
 
 from ortrocm.hardware import hip
 from ortrocm.loading.runs import Shape, shape_of
+from ortrocm.ort import private
 from ortrocm.providers.plugin_memory import on_amd
 
-_HOST = OrtDevice(OrtDevice.cpu(), OrtDevice.default_memory(), 0)
+_HOST = private.NativeDevice(private.NativeDevice.cpu(), private.NativeDevice.default_memory(), 0)
 _DTYPES = {"float": "float32", "double": "float64", "bool": "bool_"}
 
 
@@ -31,7 +31,7 @@ class BoundValue:
 
     @classmethod
     def of(cls, method: str, *arguments: Any) -> "BoundValue":
-        if isinstance(arguments[0], OrtDevice):
+        if isinstance(arguments[0], private.NativeDevice):
             arguments = (on_amd(arguments[0]), *arguments[1:])
         if arguments[2:]:
             arguments = (*arguments[:2], copy.copy(arguments[2]), *arguments[3:])
@@ -44,14 +44,14 @@ class BoundValue:
     def device_alone(self) -> int | None:
         """The device's type, for an output that a run is to allocate."""
         first = self.arguments[0]
-        alone = isinstance(first, OrtDevice) and len(self.arguments) == 1
+        alone = isinstance(first, private.NativeDevice) and len(self.arguments) == 1
         return int(first.device_type()) if alone else None
 
     @property
     def is_on_the_host(self) -> bool:
         value = self._value
-        if isinstance(value, OrtDevice):
-            return bool(value.device_type() == OrtDevice.cpu())
+        if isinstance(value, private.NativeDevice):
+            return bool(value.device_type() == private.NativeDevice.cpu())
         if isinstance(value, numpy.ndarray):
             return True
         return bool(self._is_tensor and value.device_name().lower() == "cpu")
@@ -79,7 +79,7 @@ class BoundValue:
 
     @property
     def _value(self) -> Any:
-        return getattr(self.arguments[0], "_ortvalue", self.arguments[0])
+        return private.native_value(self.arguments[0])
 
     @property
     def _is_tensor(self) -> bool:
@@ -102,9 +102,9 @@ def _as_it_is_now(argument: Any) -> Any:
     """Stock reads its arguments at once, so what the caller does to them later has no effect."""
     if isinstance(argument, numpy.ndarray):
         return argument.view() if argument.flags.c_contiguous else argument.copy()
-    if isinstance(argument, OrtValue):
+    if isinstance(argument, private.NativeValue):
         # What get_outputs() returns is a reference to a binding's slot, which changes with it.
-        values = OrtValueVector()
+        values = private.NativeValues()
         values.push_back(argument)
         return values[0]
     return copy.deepcopy(argument) if isinstance(argument, list) else argument

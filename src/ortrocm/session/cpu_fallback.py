@@ -43,7 +43,7 @@ def check_nodes(owner: Owner, recipe: Recipe | None, require_gpu: bool) -> None:
     def count(model: LoadedModel, exclusive: bool) -> Counter[str]:
         if recipe:
             return node_placement.count_nodes(model, recipe)
-        return node_placement.recorded(model.stock._sess, model.stock._sess_options)
+        return node_placement.recorded(model.native, model.stock.get_session_options())
 
     try:
         with owner.calls:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import onnxruntime
-from onnxruntime.capi._pybind_state import EPFail
 
 from ortrocm import _native, settings
 from ortrocm.errors import (
@@ -25,7 +24,7 @@ from ortrocm.hardware.discovery import survey
 from ortrocm.hardware.memory import MemoryInfo, memory_info
 from ortrocm.loading import registry
 from ortrocm.loading.gpu_owner import GpuOwner
-from ortrocm.loading.loaded_model import LoadedModel, Stock
+from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.owner import Owner
 from ortrocm.loading.recipe import Recipe
 from ortrocm.loading.workarounds import Workarounds
@@ -34,7 +33,7 @@ from ortrocm.memory.account import SessionAccount
 from ortrocm.memory.budget import compute_budget
 from ortrocm.memory.plan import Plan
 from ortrocm.model.source import ModelSource
-from ortrocm.ort import copying, metadata
+from ortrocm.ort import copying, private
 from ortrocm.providers import builds, installed, options, precision
 from ortrocm.providers.choice import HOST_PROVIDERS, Choice
 from ortrocm.providers.options import CPU, Options
@@ -100,21 +99,9 @@ def create(request: Request, replaced: Owner | None = None) -> Owner:
 
 def create_unmanaged(request: Request, providers: dict[str, Options], reason: str = "") -> Owner:
     """On the CPU, or a provider that ortrocm passes through. `reason`: why it is not as asked."""
-    stock = object.__new__(Stock)
-    path, content = (
-        (request.model, None) if isinstance(request.model, str) else (None, request.model)
-    )
-    vars(stock).update(
-        _model_path=path,
-        _model_bytes=content,
-        _sess_options=request.options,
-        _read_config_from_model=request.read_config_from_model,
-        _enable_fallback=False,  # stock's prints and moves to the CPU; ours warns or raises
-    )
-    names, values = list(providers) or None, list(providers.values()) or None
-    stock._create_inference_session(names, values, request.disabled_optimizers)
-    vars(stock).update(metadata.copies(stock._sess))
-    provider = next((name for name in stock._providers if name not in HOST_PROVIDERS), CPU)
+    loading = request.disabled_optimizers, request.read_config_from_model
+    stock = private.create_stock(request.model, request.options, providers, *loading)
+    provider = next((name for name in stock.get_providers() if name not in HOST_PROVIDERS), CPU)
     steps = (f"not as asked: {reason}",) if reason else ()
     return Owner(LoadedModel(stock), Plan(provider, None, None, None, False, steps))
 
@@ -169,10 +156,10 @@ def _start_failures(choice: Choice, may_fall_back: bool) -> Iterator[None]:
         yield
     except OrtRocmError:
         raise
-    except (RuntimeError, EPFail) as error:
+    except (RuntimeError, private.EPFail) as error:
         if mistake := options.option_error(error, choice.by_dialect):
             raise mistake from error
-        if not may_fall_back or isinstance(error, EPFail):  # as for a failed compile
+        if not may_fall_back or isinstance(error, private.EPFail):  # as for a failed compile
             raise
         names = ", ".join(choice.accelerators) or "the provider"
         raise GpuUnavailable(

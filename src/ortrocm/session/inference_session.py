@@ -5,16 +5,15 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, cast
 
-from onnxruntime.capi import _pybind_state
-from onnxruntime.capi._pybind_state import EPFail
-
 from ortrocm.errors import ProviderError
 from ortrocm.hardware.device import Device
 from ortrocm.loading import runs
-from ortrocm.loading.loaded_model import LoadedModel, Stock
+from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.owner import Owner
 from ortrocm.memory.out_of_memory import forbid_repeating
 from ortrocm.memory.plan import MemoryUsage, Plan
+from ortrocm.ort import private
+from ortrocm.ort.private import Stock
 from ortrocm.providers.options import CPU, MIGRAPHX_FAILED, normalised
 from ortrocm.session import cpu_fallback, create, io_binding, native_session, run_async
 from ortrocm.session.lifecycle import Lifecycle
@@ -217,7 +216,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
     def _sess(self) -> Any:
         """The native session, for the program and for inherited methods that only read it."""
         if not native_session.is_for_the_program():
-            return self._lifecycle.call(lambda model, exclusive: model.stock._sess)
+            return self._lifecycle.call(lambda model, exclusive: model.native)
         usable = self._lifecycle.is_usable()
         return self._lifecycle.call(native_session.hand_out) if usable else None
 
@@ -267,9 +266,9 @@ class InferenceSession(Stock):  # type: ignore[misc]
 
     def _reset_session(self, providers: Providers, provider_options: ProviderOptions) -> None:
         self._lifecycle.check_usable()
-        names = normalised(providers, provider_options).keys() - _pybind_state.get_all_providers()
+        names = normalised(providers, provider_options).keys() - private.get_all_providers()
         if unknown := sorted(names - {*create.plugins()} if names else ()):
-            known = ", ".join(_pybind_state.get_available_providers())
+            known = ", ".join(private.get_available_providers())
             raise RuntimeError(f"Unknown Provider Type: {unknown[0]}. This build has {known}.")
         self._create_inference_session(providers, provider_options)
 
@@ -293,7 +292,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
         owner = lifecycle.owner
         try:
             return lifecycle.call(runs.run_feed, method, output_names, feed, run_options)
-        except EPFail as error:
+        except private.EPFail as error:
             # A failed compile stays an error, although the plugin makes an EPFail of it.
             if (
                 not self.__may_fall_back
@@ -338,7 +337,7 @@ def _run_once(
     """A run into buffers that ortrocm cannot see, and that may also be its inputs."""
 
     def function(options: Any) -> None:
-        getattr(model.stock._sess, method)(*before, options, *after)
+        getattr(model.native, method)(*before, options, *after)
 
     try:
         runs.run(model, exclusive, function, (), run_options, 1, shapes)

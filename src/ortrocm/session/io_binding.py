@@ -11,12 +11,13 @@ from collections.abc import Callable
 from typing import Any
 
 import onnxruntime
-from onnxruntime.capi._pybind_state import OrtValueVector, SessionIOBinding
 
 from ortrocm.errors import OrtRocmError
 from ortrocm.loading import runs
-from ortrocm.loading.loaded_model import LoadedModel, Stock
+from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.memory.out_of_memory import forbid_repeating
+from ortrocm.ort import private
+from ortrocm.ort.private import Stock
 from ortrocm.session.bound_value import BoundValue
 from ortrocm.session.lifecycle import Lifecycle
 
@@ -75,7 +76,7 @@ class Binding:
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         """The other methods that change nothing, such as synchronize_outputs."""
-        if method.startswith("_") or not hasattr(SessionIOBinding, method):
+        if method.startswith("_") or not hasattr(private.NativeBinding, method):
             raise AttributeError(method)
         return functools.partial(self.lifecycle.call, self._forward, method)
 
@@ -89,7 +90,7 @@ class Binding:
         devices = {name: bound.device_alone for name, bound in self._outputs.items()}
         variant = hash((*devices.items(), len(self._filled)))
         shapes = {name: bound.shape for name, bound in self._inputs.items()}
-        function = model.stock._sess.run_with_iobinding
+        function = model.native.run_with_iobinding
         try:
             runs.run(model, exclusive, function, (native,), run_options, variant, shapes)
         except Exception as error:
@@ -104,7 +105,7 @@ class Binding:
             return self._native
         if previous := self._model:
             self.leave(previous)
-        native = SessionIOBinding(model.stock._sess)
+        native = private.NativeBinding(model.native)
         uploads = {
             n: _copy_in(model, exclusive, native, n, bound) for n, bound in self._inputs.items()
         }
@@ -127,7 +128,7 @@ class Binding:
                 inputs.update((n, b.downloaded()) for n, b in self._inputs.items() if b.upload[1])
                 self._inputs, self._outputs = inputs, self._outputs_as_they_are()
                 # A copy, since in 1.32 the binding's own list keeps the native session alive.
-                answers = OrtValueVector()
+                answers = private.NativeValues()
                 for answer in self._native.get_outputs():
                     answers.push_back(answer)
                 self._answers = answers

@@ -5,10 +5,10 @@ import sys
 import weakref
 from typing import Any
 
-from onnxruntime.capi._pybind_state import SessionIOBinding
-
-from ortrocm.loading.loaded_model import LoadedModel, Stock
+from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.owner import Owner
+from ortrocm.ort import private
+from ortrocm.ort.private import Stock
 from ortrocm.session.lifecycle import Lifecycle
 
 # It stands for the native session in vars(session), where mock.patch.object finds what to put back.
@@ -25,13 +25,13 @@ def hand_out(model: LoadedModel, exclusive: bool) -> Any:
     """The model then stays loaded for as long as the program holds the result."""
     _make_bindings_hold_their_session()
     model.handed_out = True
-    return model.stock._sess
+    return model.native
 
 
 def is_own(native: Any, lifecycle: Lifecycle) -> bool:
     if native is OWN:
         return True
-    return lifecycle.is_usable() and lifecycle.call(lambda model, _: model.stock._sess is native)
+    return lifecycle.is_usable() and lifecycle.call(lambda model, _: model.native is native)
 
 
 def lifecycle_around(replacement: Any, owner: Owner) -> Lifecycle:
@@ -44,11 +44,11 @@ def lifecycle_around(replacement: Any, owner: Owner) -> Lifecycle:
 @functools.cache
 def _make_bindings_hold_their_session() -> None:
     """In AMD's wheels a native binding has only a raw pointer to its native session."""
-    stock_init = SessionIOBinding.__init__
+    stock_init = private.NativeBinding.__init__
 
     def init(self: Any, native: Any) -> None:
         stock_init(self, native)
         if is_for_the_program():
             weakref.finalize(self, id, native)
 
-    SessionIOBinding.__init__ = init
+    private.NativeBinding.__init__ = init

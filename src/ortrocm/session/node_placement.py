@@ -12,7 +12,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from onnxruntime.capi import _pybind_state
+import onnxruntime
 
 from ortrocm import _native
 from ortrocm.loading.loaded_model import LoadedModel
@@ -24,7 +24,7 @@ from ortrocm.sizes import MIB
 log = logging.getLogger(__name__)
 
 _RECORD = "session.record_ep_graph_assignment_info"
-_KEEPS_RECORD = hasattr(_pybind_state.InferenceSession, "get_provider_graph_assignment_info")
+_KEEPS_RECORD = hasattr(private.NativeSession, "get_provider_graph_assignment_info")
 # From VerifyEachNodeIsAssignedToAnEp (session_state.cc, 1.17 to 1.23).
 _PLACED = re.compile(r"placed on \[(\w+)\]\. Number of nodes: (\d+)")
 _QUICK_TO_LOAD = MIB
@@ -32,7 +32,7 @@ _QUICK_TO_LOAD = MIB
 
 def with_record(options: Any) -> Any:
     """A copy of the options that asks for the record, or the same ones if none can be had."""
-    valid = options is None or isinstance(options, _pybind_state.SessionOptions)
+    valid = options is None or isinstance(options, onnxruntime.SessionOptions)
     if not (_KEEPS_RECORD and valid) or copying.obstacle(options):
         return options
     options = copying.copy(options)
@@ -52,7 +52,7 @@ def recorded(native: Any, options: Any) -> Counter[str]:
 
 def count_nodes(model: LoadedModel, recipe: Recipe) -> Counter[str]:
     """Nodes by provider, of a model just loaded. Empty if it has none, or was not worth asking."""
-    if counts := recorded(model.stock._sess, recipe.options):
+    if counts := recorded(model.native, recipe.options):
         return counts
     if _is_in_doubt(model, recipe) and not c_api.obstacle() and not recipe.source.obstacle():
         log.debug("Loading the model once more, to see where its nodes go")

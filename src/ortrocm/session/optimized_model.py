@@ -6,7 +6,7 @@ one at all, and the ROCm provider's has operators of its own.
 
 from typing import Any
 
-from onnxruntime.capi import _pybind_state
+import onnxruntime
 
 from ortrocm.ort import copying, private
 from ortrocm.providers.options import CPU
@@ -14,7 +14,7 @@ from ortrocm.providers.options import CPU
 
 def write_on_cpu(model: str | bytes, options: Any, disabled_optimizers: set[str]) -> Any:
     """Writes the file, if one is asked for. Returns the options for the session itself."""
-    valid = isinstance(options, _pybind_state.SessionOptions)
+    valid = isinstance(options, onnxruntime.SessionOptions)
     if not (valid and options.optimized_model_filepath) or copying.obstacle(options):
         return options
     if copying.has_providers(options):  # it has named one after all

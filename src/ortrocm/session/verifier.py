@@ -17,9 +17,9 @@ import numpy as np
 from ortrocm import settings
 from ortrocm.errors import OrtRocmError
 from ortrocm.loading.cpu_session import without_files
-from ortrocm.loading.loaded_model import Stock
 from ortrocm.model.graph import Graph, read_graph
 from ortrocm.ort import c_api
+from ortrocm.ort.private import Stock
 from ortrocm.providers.options import CPU, normalised
 from ortrocm.providers.precision import coarsest_precision
 from ortrocm.session.inference_session import InferenceSession
