@@ -26,12 +26,12 @@ def report_sessions(session_class: Any) -> None:
     reminder, overrides = _CpuReminder(), _Overrides()
 
     @functools.wraps(create)
-    def create_and_report(session: Any, providers: Any, *arguments: Any) -> None:
+    def create_and_report(session: Any, providers: Any, *arguments: Any, **keywords: Any) -> None:
         names = _names(providers)
         for_cpu = _asks_for_cpu(names)
         if not for_cpu:
             reminder.cancel()
-        create(session, providers, *arguments)
+        create(session, providers, *arguments, **keywords)
         model = repr(session._model_path) if session._model_path else "a model from bytes"
         if for_cpu and not settings.cpu_setting(None):
             reminder.start()
