@@ -171,12 +171,12 @@ def test_what_cpu_control_flow_costs_is_said():
     assert "Cast, Greater, If, Loop and Scan then run on the CPU" in str(session.plan)
 
 
-@host("radeon")
-def test_it_is_said_once_that_neither_cache_serves(tmp_path, monkeypatch, caplog):
-    cache.start(cache.times(2), 2)
-    monkeypatch.setenv("MIGRAPHX_DISABLE_MLIR", "1")  # after a compile, this spoils every key
+@builds("plugin")
+@host("radeon", prepare=lambda: untested_build("in_memory"))
+def test_it_is_said_once_that_neither_cache_serves_a_build_with_an_unknown_call(tmp_path, caplog):
     path = cache.saved(cache.times(3))
     for _ in range(2):
         assert cache.start(path, 3, options={"cache_dir": str(tmp_path)}) == cache.COMPILED
     (warning,) = cache.warnings_in(caplog)
+    assert "set_external_initializer, which ortrocm cannot follow" in warning
     assert "The provider's own cache, which you have set, stays off too" in warning

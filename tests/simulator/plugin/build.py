@@ -31,9 +31,9 @@ def environment():
     return {"PYTHONPATH": os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))}
 
 
-def untested_build():
+def untested_build(variant="untested"):
     """For `host(prepare=...)`: a plugin with the faults of AMD's fork and of later plugins."""
-    return {"env": {"PYTHONPATH": os.pathsep.join([_plugin("untested"), os.environ["PYTHONPATH"]])}}
+    return {"env": {"PYTHONPATH": os.pathsep.join([_plugin(variant), os.environ["PYTHONPATH"]])}}
 
 
 def _plugin(variant):
