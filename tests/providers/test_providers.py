@@ -10,7 +10,7 @@ from onnx import helper
 
 import ortrocm
 from ortrocm.hardware import libraries
-from ortrocm.sizes import GIB, MIB
+from ortrocm.sizes import GIB
 from tests import models
 from tests.models import chain, rows
 from tests.simulator.build import stand_ins
@@ -163,7 +163,7 @@ def test_the_chosen_gpu_gives_the_limit_and_holds_the_memory(driver):
     for device in (1, "0000:83:00.0", second.uuid, second, None):
         with ortrocm.InferenceSession(chain(), device=device) as session:
             in_threads(lambda thread: session.run(None, rows(100_000 * (thread + 1))), 2)
-            assert session.plan.limit == 10 * GIB - 512 * MIB
+            assert session.plan.limit == 10 * GIB
             assert [held > 0 for held in driver.allocated] == [False, False, True, False]
     with pytest.raises(ortrocm.NoDeviceError, match=r"(?s)device=3 .*GPU 2 .*hidden by HIP_V"):
         ortrocm.InferenceSession(chain(), device=3)

@@ -46,7 +46,7 @@ def test_minilm_runs_on_the_gpu_when_hip_mem_get_info_fails(driver):
     session = ortrocm.InferenceSession(minilm())
     assert session.run(None, tokens(2, 16))[0].shape == (2, 16, 384)
     assert session.plan.memory.source == "rocm_smi"
-    assert session.plan.limit == 9.5 * GIB
+    assert session.plan.limit == 10 * GIB
     # That figure is for the moment. Reported as an option, it would come back as a cap for life.
     assert session.get_provider_options()[AMD]["gpu_mem_limit"] == str(2**64 - 1)
     assert driver.gpu.gemms >= 36

@@ -223,7 +223,7 @@ def test_stored_claims_count_against_a_reservation():
         reserve()
     left = 16 * GIB - HIP_MEMORY - 11 * GIB
     limit = ortrocm.InferenceSession(chain()).plan.limit
-    assert limit == pytest.approx(left - min(left // 10, 512 * MIB), abs=8 * MIB)
+    assert limit == pytest.approx(left, abs=8 * MIB)
 
 
 @builds("rocm")

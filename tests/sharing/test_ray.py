@@ -78,7 +78,7 @@ def test_an_actor_gets_rays_gpu_and_its_share_as_a_limit(_, driver):
     driver.skip_arithmetic = 1
     with cluster(gpus=2) as ray:
         whole = ray.remote(num_cpus=0, num_gpus=1)(Model).remote()
-        assert ray.get(whole.plan.remote()).limit == pytest.approx(15.5 * GIB, abs=IDLE_HIP)
+        assert ray.get(whole.plan.remote()).limit == pytest.approx(16 * GIB, abs=IDLE_HIP)
         quarter = ray.remote(num_cpus=0, num_gpus=0.25, max_concurrency=2)(Model).remote()
         assert ray.get(quarter.plan.remote()).limit == 3 * GIB
 

@@ -64,7 +64,7 @@ def test_allocated_memory_counts_once_and_other_limits_leave_the_rest_alone(driv
     for step in (lambda: None, lambda: first.run(None, mebibytes(512)), first.trim):
         step()
         assert [claim.held for claim in current_claims()[0]] == [driver.gpu.allocated]
-        left = 6 * GIB - 512 * MIB - (driver.gpu.held - driver.gpu.allocated)  # less HIP's own
+        left = 6 * GIB - (driver.gpu.held - driver.gpu.allocated)  # less HIP's own
         with ortrocm.InferenceSession(chain()) as other:
             assert other.plan.limit == pytest.approx(left, abs=IDLE_HIP)
             assert "reserved by others" in str(other.plan)
