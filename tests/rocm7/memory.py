@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import os
 import re
+import tempfile
 from pathlib import Path
 
 import onnxruntime
@@ -21,11 +22,12 @@ from tests.support import MIGRAPHX
 
 from . import host
 
-# Each workload's model and feeds. The chain has 64 MiB of weights, and MiniLM has 86.
+# Each model's bytes, and its feed for a size. The chain has 64 MiB of weights, and MiniLM has 86.
 WORKLOADS = {
-    "matmuls": lambda: (chain(2048, 4), [rows(count, 2048) for count in (16, 32, 64, 128)]),
-    "minilm": lambda: (minilm(), [tokens(1, length) for length in (16, 32, 64, 128)]),
+    "matmuls": (lambda: chain(2048, 4), lambda size: rows(size, 2048)),
+    "minilm": (lambda: Path(minilm()).read_bytes(), lambda size: tokens(1, size)),
 }
+SIZES = (16, 32, 64, 128)
 SIDES = {"stock": onnxruntime.InferenceSession, "ortrocm": ortrocm.InferenceSession}
 # ortrocm keeps a program once its shape has come back. Stock holds only the latest, so further
 # rounds would just repeat its compiles.
@@ -41,12 +43,12 @@ def host_memory(pid):
     return 0
 
 
-def work(side, workload, shapes):
+def work(side, workload, model, shapes):
     """Runs on the simulated host."""
-    driver, (model, feeds) = Driver.attach(), WORKLOADS[workload]()
+    driver, (_, feed_of) = Driver.attach(), WORKLOADS[workload]
     session = SIDES[side](model, providers=[MIGRAPHX])
-    for feed in ROUNDS[side] * feeds[: int(shapes)]:
-        session.run(None, feed)
+    for size in ROUNDS[side] * SIZES[: int(shapes)]:
+        session.run(None, feed_of(size))
     assert session.get_providers()[0] == MIGRAPHX
     assert driver.gpu.gemms >= ROUNDS[side] * int(shapes), "MIGraphX did not serve every run"
     host.report(
@@ -64,14 +66,15 @@ def measure(host_name, *job):
     return {**seen, "host_peak": max(seen["host_end"], *samples)}
 
 
-def main(host_name, workloads):
+def main(host_name, workloads, model):
     columns = ("gpu_peak", "gpu_end", "host_peak", "host_end")
     print(f"On the simulated host {host_name}, in MiB: ortrocm / stock (ratio)\n")
     print("| Model | Shapes | GPU peak | GPU at the end | Host peak | Host at the end |")
     print("|---|---|---|---|---|---|")
     for workload in workloads:
-        for shapes in (1, 4):
-            stock, ours = (measure(host_name, side, workload, shapes) for side in SIDES)
+        model.write_bytes(WORKLOADS[workload][0]())
+        for shapes in (1, len(SIZES)):
+            stock, ours = (measure(host_name, side, workload, model, shapes) for side in SIDES)
             cells = [
                 f"{ours[name] // MIB:,} / {stock[name] // MIB:,} ({ours[name] / stock[name]:.2f}x)"
                 for name in columns
@@ -85,9 +88,10 @@ if __name__ == "__main__":
     parser.add_argument(
         "--model", choices=WORKLOADS, action="append", help="matmuls by default; minilm is slow"
     )
-    parser.add_argument("--work", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--work", nargs=4, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.work:
         work(*arguments.work)
     else:
-        main(arguments.host, arguments.model or ["matmuls"])
+        with tempfile.TemporaryDirectory() as folder:
+            main(arguments.host, arguments.model or ["matmuls"], Path(folder, "model.onnx"))

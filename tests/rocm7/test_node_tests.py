@@ -14,6 +14,7 @@ ON_GPU = {f"case{number}": "gpu" for number in range(100)}
     [
         (np.float32([1, np.nan]), np.float32([1.0001, np.nan]), None),
         (np.float32([1, 2]), np.float32([1, 2.1]), "values: 1 of 2 differ"),
+        (np.float16([1.002, 1.01]), np.float16([1, 1]), "values: 1 of 2 differ"),
         (np.int64([10001]), np.int64([10000]), "values: 1 of 1 differ"),
         (np.float32([1]), np.ones((), np.float32), "shape: (1,) for ()"),
         (np.int32([1]), np.int64([1]), "type: int32 for int64"),

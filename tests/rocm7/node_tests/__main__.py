@@ -24,7 +24,7 @@ LABELS = {
     "wrong": "wrong",
     "error": "errors",
     "crash": "crashes and hangs",
-    "not simulated": "not judged, since a shape comes from a skipped kernel",
+    "not simulated": "not judged, since the two targets' outputs differ in size",
 }
 
 

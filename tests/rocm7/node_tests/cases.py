@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
+ROUNDING_STEPS = 4
+
 
 @dataclass(frozen=True)
 class Case:
@@ -53,7 +55,9 @@ def difference(found, expected, rtol, atol):
         return f"shape: {found.shape} for {expected.shape}"
     if found.dtype != expected.dtype and expected.dtype.kind not in "OU":
         return f"type: {found.dtype} for {expected.dtype}"
-    if expected.dtype.kind == "f":
+    if np.issubdtype(expected.dtype, np.floating):
+        # ONNX's usual 1e-3 is one step of a float16, which another order of rounding exceeds.
+        rtol = max(rtol, ROUNDING_STEPS * float(np.finfo(expected.dtype).eps))
         same = np.isclose(found.astype(float), expected.astype(float), rtol, atol, equal_nan=True)
     else:
         same = np.asarray(found == expected)

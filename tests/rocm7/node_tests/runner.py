@@ -11,7 +11,8 @@ import time
 from ..host import worker_on
 
 TIMEOUT = 300
-# The twin says this where an output's shape depends on what a skipped kernel would have computed.
+# The twin says this where the two targets disagree on an output's size, as when a skipped kernel
+# would have computed it. What a GPU would answer is then unknown.
 _BEYOND_THE_SIMULATOR = "The simulator's twin of a MIGraphX program failed"
 
 
