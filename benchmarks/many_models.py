@@ -63,7 +63,7 @@ with tempfile.TemporaryDirectory() as folder:
     for number, path in enumerate(paths):
         path.write_bytes(shifting(number, width=WIDTH))
     size = footprint(paths[0])
-    leave_free(driver, ROOM_FOR * size)
+    leave_free(driver, int((ROOM_FOR + 0.9) * size))
     print(f"{REQUESTS} requests for {len(set(requests))} models of {size / MIB:.0f} MiB each")
     for name, make, keep in (
         ("stock", stock_session, True),
