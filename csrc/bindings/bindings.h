@@ -17,6 +17,7 @@ void bind_leases(py::module_& module);
 void bind_background(py::module_& module);
 void bind_onnxruntime(py::module_& module);
 void bind_model_files(py::module_& module);
+void bind_run_bounds(py::module_& module);
 void bind_session_log(py::module_& module);
 
 }  // namespace ortrocm

@@ -35,8 +35,11 @@ PyObject* reentered = nullptr;
 void report_failed_step(Model& model, py::handle error) {
   Lock lock;
   auto step = std::exchange(model.failed_step, std::nullopt);
+  std::string reason = std::exchange(model.failure_reason, {});
   lock.unlock();
-  if (step) error.attr("_failed_step") = static_cast<int>(*step);
+  if (!step) return;
+  error.attr("_failed_step") = static_cast<int>(*step);
+  error.attr("_failure_reason") = py::bytes(reason);
 }
 
 // Calls the function with this thread's allocations charged to the model.

@@ -13,6 +13,7 @@
 #include "../hooks/current_call.h"
 #include "../hooks/kept_program.h"
 #include "../hooks/loaded_library.h"
+#include "../hooks/migraphx_reasons.h"
 #include "deferred_signals.h"
 #include "hip_driver.h"
 #include "own_python.h"
@@ -211,6 +212,7 @@ void bind_migraphx(py::module_& module) {
                py::gil_scoped_release released;
                return hooks::migraphx::install(library, hip, consult_python);
              });
+  module.def("note_migraphx_reasons", hooks::migraphx::note_reasons, WithoutGil());
   module.def("library_image", [](const std::string& path) {
     std::vector<std::string_view> parts;
     {

@@ -9,6 +9,7 @@ PYBIND11_MODULE(_native, module) {
   ortrocm::bind_leases(module);
   ortrocm::bind_background(module);
   ortrocm::bind_onnxruntime(module);
+  ortrocm::bind_run_bounds(module);
   ortrocm::bind_session_log(module);
   ortrocm::bind_model_files(module);
 }

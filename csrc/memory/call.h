@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "block.h"
@@ -34,6 +35,7 @@ struct Model {
   std::vector<Call*> doubts = {};
 
   std::optional<Step> failed_step = {};  // until the call that it has ended reports it
+  std::string failure_reason = {};       // in MIGraphX's own words, for as long
 
   uint64_t weights = 0;
   bool has_weights_on_host = false;  // that ONNX Runtime takes to be on the GPU

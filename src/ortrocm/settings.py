@@ -8,11 +8,13 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ortrocm import ray_worker, variables
 from ortrocm.sizes import Limit, parse_limit, unquoted
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 OWN_ALLOCATOR, STOCK_ALLOCATOR = ALLOCATORS = ("ortrocm", "onnxruntime")
 LIMIT_OPTIONS = ("gpu_mem_limit", "migraphx_mem_limit")
@@ -45,6 +47,7 @@ class Keywords:
     allocator: object = None
     unload_after: object = None
     name: object = None
+    verify: object = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Settings:
     allocator_setting: str
     unload_after: float  # infinite for never
     name: str | None
+    verify: bool | None  # None for on MIGraphX alone
 
     @property
     def auto_device(self) -> bool:
@@ -108,6 +112,7 @@ def session_settings(keywords: Keywords, options: Mapping[str, str]) -> Settings
         allocator_setting=allocator_setting,
         unload_after=_seconds("unload_after", keywords.unload_after, default=math.inf),
         name=_name(keywords.name),
+        verify=_switch("verify", keywords.verify, default=None),
     )
 
 
@@ -205,7 +210,7 @@ def _memory_limit(keyword: object, options: Mapping[str, str]) -> Limit:
     return parse_limit("auto" if value is None else value, setting)
 
 
-def _switch(name: str, keyword: object, *, default: bool) -> bool:
+def _switch(name: str, keyword: object, *, default: T) -> bool | T:
     setting, value = _first(name, keyword, {}, ())
     if value is None:
         return default

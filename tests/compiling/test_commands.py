@@ -94,7 +94,7 @@ def test_compile_fails_if_it_does_not_fill_the_cache(command, path, tmp_path, dr
     assert "wants" in command("compile", path, *shapes("x=1x8", "x=1x9"), status=2)
     assert driver.compiles == 0
     driver.compile_error = 1
-    assert "Failed to call function" in command("compile", path, status=1)
+    assert "told to fail this compile" in command("compile", path, status=1)
     driver.compile_error = 0
 
     with slow_compiles(tmp_path):

@@ -183,7 +183,8 @@ def test_a_session_is_told_of_many_shapes_and_of_a_long_compile(
     assert threading.enumerate() == [threading.main_thread()]
 
     driver.compile_error = 1
-    with pytest.raises(Exception, match="Failed to call function"):
+    running.disable_fallback()
+    with pytest.raises(ortrocm.ProviderError, match="told to fail this compile"):
         running.run(None, rows(50))
     driver.compile_error = 0
     assert cycle(running, [50]) == COMPILED

@@ -5,6 +5,7 @@ The state is a file that every process on the host maps; native/state.h has the 
 
 import ctypes
 import mmap
+import os
 from pathlib import Path
 
 from .tree import usage_counter
@@ -62,6 +63,12 @@ class Driver(ctypes.Structure):
     def attach(cls):
         with STATE_FILE.open("r+b") as file:
             return cls.from_buffer(mmap.mmap(file.fileno(), 0))
+
+    def __setattr__(self, name, value):
+        # Without arithmetic every answer is wrong, and ortrocm would rightly leave the GPU.
+        if name == "skip_arithmetic" and value:
+            os.environ["ORTROCM_VERIFY"] = "0"
+        super().__setattr__(name, value)
 
     @property
     def gpu(self):

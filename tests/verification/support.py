@@ -5,8 +5,9 @@ import onnx
 import onnxruntime
 from onnx import ValueInfoProto, helper, numpy_helper
 
-from tests.support import CPU
+from tests.support import CPU, builds
 
+on_migraphx = builds("migraphx", "plugin")
 WIDTH = 8
 node = helper.make_node
 
@@ -49,6 +50,11 @@ def layers(count=4, sinh_at=None, then=(), rows="n"):
 def on_cpu(model, feed, outputs=None):
     stock = onnxruntime.capi.onnxruntime_inference_collection.InferenceSession
     return stock(model, providers=[CPU]).run(outputs, feed)
+
+
+def is_right(session, model, feed, outputs=None):
+    pairs = zip(session.run(outputs, feed), on_cpu(model, feed, outputs), strict=True)
+    return all(a.shape == b.shape and np.allclose(a, b, 1e-4, 1e-4) for a, b in pairs)
 
 
 def _with_rows(model, rows):

@@ -106,6 +106,18 @@ def test_no_value_or_length_behind_a_jump_condemns(jump):
     assert verdict(model, noise(), lambda y: y[..., 1:]) is Verdict.UNCLEAR
 
 
+def test_a_jump_does_not_excuse_a_nan():
+    model = layers(then=[node("Floor", ["t"], ["whole"]), node("Add", ["whole", "t"], ["y"])])
+    assert verdict(model, noise(), first_is(np.nan)) is Verdict.SUSPECT
+
+
+def test_an_infinity_that_is_clamped_does_not_agree():
+    mask = np.array([np.inf, *[0] * 7], np.float32)
+    model = graph_of([node("Add", ["x", "mask"], ["y"])], noise(), mask=mask)
+    assert verdict(model, noise(), lambda y: y) is Verdict.AGREES
+    assert verdict(model, noise(), np.nan_to_num) is Verdict.UNCLEAR
+
+
 def test_a_jump_on_whole_numbers_is_exact():
     nodes = [
         node("Cast", ["x"], ["real"], to=TensorProto.FLOAT),

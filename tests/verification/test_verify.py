@@ -15,9 +15,7 @@ from ortrocm import cli
 from tests.support import MIGRAPHX, amd_builds, builds, host
 from tests.support import cli as in_new_process
 
-from .support import graph_of, layers, node, noise
-
-on_migraphx = builds("migraphx", "plugin")
+from .support import graph_of, layers, node, noise, on_migraphx
 
 
 @pytest.fixture
@@ -58,6 +56,7 @@ def test_the_first_node_at_fault_is_found_in_few_compiles(driver):
             assert (result.verdict, bool(result)) == ("different", False)
             assert (result.node.index, result.node.name) == (20, "the sinh")
             assert bool(result.outputs) == (fault == "wrong_answers")
+            assert fault == "wrong_answers" or "told to fail" in result.reason
             assert driver.compiles - before <= 6
             setattr(driver, fault, 0)
 
@@ -82,6 +81,11 @@ def test_a_fault_is_seen_behind_a_discontinuous_operator(driver):
     result = ortrocm.verify(model, noise(rows=64))
     assert (result.outputs[0].verdict, result.verdict) == ("cannot judge", "different")
     assert result.node.name == "the sinh"
+
+    driver.wrong_answers = 1  # This is within the rule, but flips the Floor here and there.
+    model = layers(8, sinh_at=3, then=[node("Floor", ["t"], ["y"])])
+    result = ortrocm.verify(model, noise(rows=64))
+    assert (result.outputs[0].verdict, result.verdict) == ("cannot judge", "same")
 
 
 @on_migraphx

@@ -41,6 +41,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if not (folder := settings.cache_settings(options).folder):
         raise ValueError("The compile cache is turned off. Set ORTROCM_CACHE_DIR to a folder.")
     keywords = {"providers": [(MIGRAPHX, options)], "device": arguments.device, "require_gpu": True}
+    keywords["verify"] = False  # a pass on made-up inputs would not be stored
     with bench.runtime_errors(), killed_by_ctrl_c(), contextlib.ExitStack() as stack:
         with _progress("Loading the model"):
             session = stack.enter_context(session_type(arguments.model, **keywords))

@@ -30,6 +30,7 @@ FORMAT = 1  # raise it when an entry's files change, or what goes into a key
 DEFAULT_LIMIT = 16 * GIB
 _PROGRAM, _RECORD = "program.mxr", "entry.json"
 _SECOND_TRY = "second-try"
+_PASS = ".passed"
 _NAME = re.compile(r"([0-9a-f]{64})(\.lock|\.[0-9a-f]+\.part)?")
 _CHUNK = 2**20
 # A full cache is emptied to this share of its limit, so that the next stores need no count.
@@ -119,6 +120,13 @@ class CacheFolder:
                 except OSError as error:
                     if error.errno != errno.ENOTEMPTY:  # else another process has just stored it
                         raise
+
+    def has_pass(self, key: str, name: str) -> bool:
+        return (self._path / key / f"{name}{_PASS}").exists()
+
+    def add_pass(self, key: str, name: str) -> None:
+        """An empty file in the entry, so that it goes when the program does."""
+        (self._path / key / f"{name}{_PASS}").touch(self._path.stat().st_mode & 0o666)
 
     def entries(self) -> list[Entry]:
         """The most recently used first."""

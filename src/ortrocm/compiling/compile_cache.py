@@ -18,6 +18,7 @@ from ortrocm._native import MigraphxRequest
 from ortrocm.compiling import cache_key
 from ortrocm.compiling.cache_key import FileState, Piece, Pieces, Uncacheable, Variant
 from ortrocm.compiling.compiler import Compiler, Job
+from ortrocm.compiling.passes import Passes
 from ortrocm.hardware import hip, libraries
 from ortrocm.memory import host
 
@@ -63,6 +64,8 @@ class SessionCache:
             for path in set(paths) - _unknown_calls.keys():
                 missed = _native.install_migraphx_hooks(path, hip.library(), _advise)
                 _unknown_calls[path] = [name for name in missed if not _HARMLESS.match(name)]
+                for library in libraries.loaded("libmigraphx_c"):
+                    _native.note_migraphx_reasons(library)
         programs = Programs(self.compiler, self._source, paths, memory, may_keep=guarded)
         _programs[id(memory)] = programs
         return programs
@@ -104,6 +107,15 @@ class Programs:
         self._parsed: dict[int, _Parsed] = {}  # by ticket, until they are compiled
         self._seen: set[Variant] = set()
         self._kept: dict[Variant, _native.KeptProgram] = {}  # the least recently used first
+        self._keys: dict[Variant, str] = {}
+        self._current: dict[str | None, Variant | None] = {}  # by piece; None for an unknown one
+
+    def passes(self) -> Passes:
+        """Those of the programs that the provider has now."""
+        keys = [
+            self._keys.get(variant, "") if variant else "" for variant in self._current.values()
+        ]
+        return Passes(self._compiler.settings, tuple(sorted(keys))) if all(keys) else Passes()
 
     def parse(self, request: MigraphxRequest) -> None:
         try:
@@ -112,6 +124,7 @@ class Programs:
             cache_key.note_variables()
             piece = self._pieces.find(request)
             variant, ticket = Variant.of(piece, request), next(self._tickets)
+            self._current[variant.piece] = variant
             if (kept := self._kept.pop(variant, None)) and request.reuse(kept):
                 self._kept[variant] = kept
                 self._limit_kept(piece)
@@ -119,6 +132,7 @@ class Programs:
                 self._parsed[ticket] = _Parsed(piece, variant, piece.file_states())
             request.follow(ticket)
         except Uncacheable as reason:
+            self._current[None] = None
             self._compiler.leave_out(str(reason))
 
     def compile(self, request: MigraphxRequest) -> None:
@@ -126,6 +140,7 @@ class Programs:
             self._compiler.compile(request, None)
             return
         variant = parsed.variant
+        self._keys.pop(variant, None)
         try:
             ingredients = variant.ingredients(request, self._paths, self._compiler.settings)
         except Uncacheable as reason:
@@ -144,8 +159,9 @@ class Programs:
             for other in [v for v in self._kept if v.piece == variant.piece][: 1 - MOST_KEPT]:
                 del self._kept[other]
         self._limit_kept(parsed.piece)
-        if self._compiler.obtain(request, Job(ingredients, confirm)):
+        if self._compiler.obtain(request, job := Job(ingredients, confirm)):
             self._seen.add(variant)
+            self._keys[variant] = job.key
             if keep:
                 self._kept[variant] = request.keep(parsed.piece.size)
 

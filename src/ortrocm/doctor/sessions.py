@@ -28,12 +28,13 @@ def run_small_models() -> Facts:
     session_type = session_class(required=True)
     _bypass_cache()
     yield {"onnxruntime": onnxruntime.__version__}
-    with session_type(tiny_models.relu(), require_gpu=True) as session:
+    unchecked = {"require_gpu": True, "verify": False}  # A check would give the CPU's answer.
+    with session_type(tiny_models.relu(), **unchecked) as session:
         device = session.plan.device
         yield {"provider": session.plan.provider, "device": device and dataclasses.asdict(device)}
         session.run(None, {"x": numpy.ones(2, numpy.float32)})
     projection = numpy.array([[3, -6], [1, -2]], numpy.float32)  # its own square
-    with session_type(tiny_models.square(), require_gpu=True) as session:
+    with session_type(tiny_models.square(), **unchecked) as session:
         yield {}
         (answer,) = session.run(None, {"x": projection})
     if not numpy.allclose(answer, projection):
@@ -52,7 +53,9 @@ def run_model(model: str, length: int) -> Facts:
     # With require_gpu, a model whose nodes all stay on the CPU would leave no session to look at.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", CpuFallbackWarning)
-        session = session_class(required=True)(model, options, require_gpu=False)
+        session = session_class(required=True)(
+            model, options, require_gpu=False, verify=False, enable_fallback=0
+        )
     if session.plan.provider == CPU:
         raise ProviderError("\n".join(str(warning.message) for warning in caught))
     pieces: Any = getattr(session, "get_provider_graph_assignment_info", list)()  # from 1.24

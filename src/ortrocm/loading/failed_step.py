@@ -14,3 +14,8 @@ class Step(enum.IntEnum):
 def failed_step(error: BaseException) -> Step | None:
     number = getattr(error, "_failed_step", None)
     return None if number is None else Step(number)
+
+
+def failure_reason(error: BaseException) -> str:
+    """What MIGraphX printed as that step failed. It is empty if the hooks did not see it."""
+    return bytes(getattr(error, "_failure_reason", b"")).decode(errors="replace")

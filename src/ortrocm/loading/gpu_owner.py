@@ -19,6 +19,7 @@ from ortrocm import _native, postponed_log
 from ortrocm.compiling.compiler import Compiler
 from ortrocm.errors import OrtRocmError, warn
 from ortrocm.loading import gpu_fault, registry, reloadable, unloading
+from ortrocm.loading.cpu_session import CpuSession
 from ortrocm.loading.failed_step import Step, failed_step
 from ortrocm.loading.loaded_model import STALE, LoadedModel
 from ortrocm.loading.owner import LONG_WAIT, Attempt, Owner, wait_until
@@ -42,7 +43,7 @@ _LASTING_FAILURES = (Step.COMPILE, Step.SEARCH)
 class GpuOwner(Owner):
     def __init__(self, recipe: Recipe, plan: Plan, name: str | None, unload_after: float) -> None:
         super().__init__(None, plan)
-        self._recipe = recipe
+        self._recipe, self.cpu = recipe, CpuSession(recipe)
         # Metrics must be UTF-8, and a file's name need not be.
         self.model_name = (name or recipe.source.name).encode(errors="replace").decode()
         self.last_used = time.monotonic()
@@ -111,6 +112,7 @@ class GpuOwner(Owner):
                 postponed_log.flush()
 
     def unload(self) -> None:
+        self.cpu.drop()
         if model := self._model:
             if obstacle := reloadable.prepare_to_unload(self._recipe, model):
                 raise OrtRocmError(f"Cannot unload {self._label}: {obstacle}.")
@@ -270,6 +272,7 @@ class GpuOwner(Owner):
     def _release(self) -> None:
         registry.remove(self.record)
         super()._release()
+        self.cpu.close()
         self.account.close()
         self._released = True
         if held := self.account.usage().held:

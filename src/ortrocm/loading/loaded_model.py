@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import onnxruntime
 
 from ortrocm import _native
+from ortrocm.compiling.compile_cache import Programs
 from ortrocm.memory.account import SessionAccount
 from ortrocm.ort import private
 from ortrocm.ort.private import Stock, native_session
@@ -51,14 +52,14 @@ class LoadedModel:
         pooled: bool = False,
         trimmable_arena: bool = False,
         files: object = None,
-        programs: object = None,
+        programs: Programs | None = None,
         weights_in_place: Callable[[], bool] | None = None,
         before_run: Iterable[BeforeRun] = (),
     ) -> None:
         self.stock, self.account, self.memory = stock, account, memory
         self.pooled, self._trimmable_arena = pooled, trimmable_arena
         self._files = files  # a copy that it was loaded from
-        self._programs = programs  # those that are kept for other shapes
+        self.programs = programs  # MIGraphX's, with those that are kept for other shapes
         self.weights_in_place = weights_in_place
         self.before_run = [*before_run, *[self._check_weights] * bool(weights_in_place)]
         self.last_shapes: dict[str, Any] | None = None  # of the latest run that has succeeded
@@ -134,5 +135,5 @@ class LoadedModel:
         finally:
             # The traceback of a failed run may keep `stock`, so it is emptied too.
             vars(self.stock).clear()
-            self.stock = self._files = self._programs = None
+            self.stock = self._files = self.programs = None
             self.before_run = []

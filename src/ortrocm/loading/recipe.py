@@ -52,7 +52,7 @@ class Recipe:
     def load(self, *, exclusive: bool) -> LoadedModel:
         serial = any(provider.compiles_for_each_shape for provider in self.managed)
         memory = self.account.new_model(pooled=self.pooled, one_run_at_a_time=serial)
-        programs = self.cache and self.cache.serve(memory, guarded=self.account.guarded)
+        programs = self.cache.serve(memory, guarded=self.account.guarded) if self.cache else None
 
         def load(model: str | bytes) -> Any:
             make = functools.partial(self._make_stock, model)

@@ -20,10 +20,13 @@ def run_feed(
     output_names: Any,
     feed: Mapping[str, Any],
     run_options: Any,
+    shapes: list[Shape] | None = None,
 ) -> Any:
-    shapes = []
-    for value in feed.values():  # before Python 3.12 a comprehension costs a call
-        shapes.append(value.shape if type(value) is ndarray else shape_of(value))
+    """`shapes` are those of the feed's values, if the caller has them already."""
+    if shapes is None:
+        shapes = []
+        for value in feed.values():  # before Python 3.12 a comprehension costs a call
+            shapes.append(value.shape if type(value) is ndarray else shape_of(value))
     if run_options is None and (memory := model.memory) and not model.before_run:
         return memory.run(method, (model, output_names, feed, None), 0, shapes, exclusive, True)
     return run(

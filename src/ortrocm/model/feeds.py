@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from ortrocm.sizes import format_size
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
+_made_up: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # by id
 
 
 def make_feed(
@@ -37,7 +39,14 @@ def make_feed(
         ]
         return shapes.get(argument.name, open_ended)
 
-    return {argument.name: _values(argument, shape_of(argument)) for argument in inputs}
+    feed = {argument.name: _values(argument, shape_of(argument)) for argument in inputs}
+    _made_up.update((id(value), value) for value in feed.values())
+    return feed
+
+
+def is_made_up(feed: Mapping[str, Any]) -> bool:
+    """Whether any of its arrays came from `make_feed`."""
+    return any(id(value) in _made_up for value in feed.values())
 
 
 def _values(argument: Any, shape: list[int]) -> Any:

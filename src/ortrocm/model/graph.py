@@ -5,6 +5,7 @@ Nothing that is returned refers to the model's bytes, so a mapped file may be cl
 """
 
 import math
+import mmap
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -91,6 +92,14 @@ def read_graph(model: Buffer) -> Graph:
         )
     except (LookupError, ValueError, RecursionError) as error:
         raise ValueError(f"the model cannot be read as ONNX: {error!r}") from error
+
+
+def read_graph_of(model: str | bytes) -> Graph:
+    """Of a model as a session takes it: a path, or the bytes."""
+    if isinstance(model, bytes):
+        return read_graph(model)
+    with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return read_graph(content)
 
 
 def read_values(model: Buffer, tensor: Tensor) -> "numpy.ndarray[Any, Any] | None":

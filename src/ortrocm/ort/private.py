@@ -24,6 +24,7 @@ NativeValues: Any = _pybind_state.OrtValueVector
 Fail: type[Exception] = _pybind_state.Fail
 EPFail: type[Exception] = _pybind_state.EPFail
 RuntimeException: type[Exception] = _pybind_state.RuntimeException
+NoKernel: type[Exception] = _pybind_state.NotImplemented
 ModelLoadCanceled: Any = getattr(_pybind_state, "ModelLoadCanceled", ())  # from 1.22
 
 # patch() replaces the public names of these. Those for plugins are there from 1.22.

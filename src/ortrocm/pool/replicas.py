@@ -21,13 +21,18 @@ class Replica:
     """The model on one GPU. It has a session, or else the means to make one."""
 
     device: Any
+    require_gpu: bool  # as the pool's user has set it
     session: Any = None
     make: Callable[..., Any] | None = None
 
     def opened(self) -> Any:
         if self.make and not self.session:
-            self.session = self.make(device=self.device)
+            self.adopt(self.make(device=self.device))
         return self.session
+
+    def adopt(self, session: Any) -> None:
+        """It had to start on its GPU, but may leave if MIGraphX fails, so that requests succeed."""
+        self.session, session._stays_on_gpu = session, self.require_gpu
 
 
 def open_replicas(
@@ -45,6 +50,8 @@ def open_replicas(
     if devices is None and len(chosen) > 1:
         _remark_on_device_settings(keywords["providers"], keywords["provider_options"])
 
+    asked = settings.Keywords(require_gpu=keywords.get("require_gpu"))
+    required = settings.session_settings(asked, {}).require_gpu
     replicas: list[Replica] = []
     with contextlib.ExitStack() as on_failure:
         for position, device in enumerate(chosen or [None], 1):
@@ -54,9 +61,10 @@ def open_replicas(
                 if position >= len(chosen) and not any(each.session for each in replicas):
                     raise
                 log.warning("The pool goes on without a GPU until it has room. %s", str(error))
-                replicas.append(Replica(device))
+                replicas.append(Replica(device, required))
             else:
-                replicas.append(Replica(device, on_failure.enter_context(session)))
+                replicas.append(Replica(device, required))
+                replicas[-1].adopt(on_failure.enter_context(session))
                 if not session.plan.device:  # one session on the CPU is enough
                     break
             keywords = {**keywords, "require_gpu": True}  # the CPU would only take work from GPUs

@@ -1,16 +1,22 @@
 """Says so when a session that was meant for the GPU runs elsewhere."""
 
+import contextlib
 import dataclasses
 import logging
 from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
 from ortrocm.errors import CpuFallbackWarning, OrtRocmError, ProviderError, warn
 from ortrocm.loading import registry
+from ortrocm.loading.cpu_session import FORBIDS_CPU, load_on_cpu
 from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.owner import Owner
 from ortrocm.loading.recipe import Recipe
+from ortrocm.ort import c_api
 from ortrocm.providers.options import CPU
 from ortrocm.session import node_placement
+from ortrocm.verification.failure import how_to_look, migraphx_failure, provider_failure
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +38,37 @@ def announce(provider: str, reason: str, require_gpu: bool) -> None:
         registry.cpu_fallbacks.add(reason)
         advice = f'Pass providers=["{CPU}"] if that is intended, or require_gpu=True for an error.'
         warn(f"Running on the CPU: {reason}\n{advice}", CpuFallbackWarning)
+
+
+def obstacle(may_fall_back: bool, options: Any) -> str | None:
+    """How the program has turned ONNX Runtime's own fallback off, if it has."""
+    if c_api.config_entry(options, FORBIDS_CPU) == "1":
+        return f"{FORBIDS_CPU} is set"
+    return None if may_fall_back else "Fallback is turned off"
+
+
+@contextlib.contextmanager
+def failed_compile(recipe: Recipe, may_fall_back: bool, *, unasked: bool) -> Iterator[None]:
+    """A model with fixed shapes is compiled as it is loaded, before there is any feed."""
+    try:
+        yield
+    except Exception as error:
+        reason = migraphx_failure(error) or (unasked and provider_failure(error))
+        if not reason or not _loads_on_the_cpu(recipe):
+            raise
+        reason = f"{reason}. {how_to_look(recipe, {})}"
+        if forbidden := obstacle(may_fall_back, recipe.options):
+            raise ProviderError(f"{forbidden}, but {reason}") from error
+        raise GpuUnavailable(reason) from error
+
+
+def _loads_on_the_cpu(recipe: Recipe) -> bool:
+    try:
+        load_on_cpu(recipe.source.first(), recipe.options, recipe.disabled_optimizers)
+    except Exception as error:
+        log.debug("The CPU cannot load the model either: %s", error)
+        return False
+    return True
 
 
 def check_nodes(owner: Owner, recipe: Recipe | None, require_gpu: bool) -> None:

@@ -43,6 +43,7 @@ from ortrocm.session.cpu_fallback import GpuUnavailable
 from ortrocm.settings import Keywords, Settings, session_settings
 from ortrocm.sharing import admission
 from ortrocm.sharing.admission import Admission
+from ortrocm.verification.check import AnswerCheck
 
 log = logging.getLogger(__name__)
 
@@ -241,7 +242,9 @@ def _create_on_amd(
         if choice.amd[0].compiles_for_each_shape:
             steps.append(f"precision: {precision.describe(providers[name])}")
         plan = Plan(name, device, memory, budget.limit, enforced, (*budget.steps, *steps))
-        owner = GpuOwner(recipe, plan, wanted.name, wanted.unload_after)
+        unasked = _is_on_migraphx_unasked(request, choice)
+        with cpu_fallback.failed_compile(recipe, request.may_fall_back, unasked=unasked):
+            owner = GpuOwner(recipe, plan, wanted.name, wanted.unload_after)
     except BaseException:
         admitted.release()
         raise
@@ -253,11 +256,21 @@ def _create_on_amd(
         if line := p.explain_amendment(choice.providers[p.name], recipe.providers[p.name]):
             _add_to_plan(owner, line)
     cpu_fallback.check_nodes(owner, recipe, wanted.require_gpu)
+    if choice.amd[0].compiles_for_each_shape or wanted.verify:
+        compares = wanted.verify is not False
+        owner.check = AnswerCheck(
+            recipe, owner.cpu, owner.attributes, compares=compares, unasked=unasked
+        )
     return owner
 
 
 def _add_to_plan(owner: Owner, line: str) -> None:
     owner.plan = replace(owner.plan, _steps=(*owner.plan._steps, line))
+
+
+def _is_on_migraphx_unasked(request: Request, choice: Choice) -> bool:
+    named = choice.attached_gpu is not None or choice.amd[0].name in request.providers
+    return choice.amd[0].compiles_for_each_shape and not named
 
 
 def _start_hip(choice: Choice, wanted: Settings) -> None:

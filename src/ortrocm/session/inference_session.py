@@ -1,5 +1,6 @@
 """The drop-in InferenceSession."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,6 +9,8 @@ from typing import Any, Generic, TypeVar, cast
 from ortrocm.errors import ProviderError
 from ortrocm.hardware.device import Device
 from ortrocm.loading import runs
+from ortrocm.loading.cpu_session import CpuUnavailable
+from ortrocm.loading.gpu_owner import GpuOwner
 from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.owner import Owner
 from ortrocm.memory.out_of_memory import forbid_repeating
@@ -18,6 +21,7 @@ from ortrocm.providers.options import CPU, MIGRAPHX_FAILED, normalised
 from ortrocm.session import cpu_fallback, create, io_binding, native_session, run_async
 from ortrocm.session.lifecycle import Lifecycle
 from ortrocm.settings import Keywords, session_settings
+from ortrocm.verification.failure import GpuFailure
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -54,10 +58,11 @@ class InferenceSession(Stock):  # type: ignore[misc]
     allocator: "ortrocm", or "onnxruntime" to keep ONNX Runtime's own arena.
     unload_after: the seconds of idleness after which the model leaves the GPU until its next run.
     name: what errors, `ortrocm devices` and metrics call it. The default is its file's name.
+    verify: whether each shape's first answers are compared with the CPU's. The default is to do so
+        on MIGraphX alone.
     """
 
     __module__ = "ortrocm"  # so that unpickling the class imports ONNX Runtime first
-    plan: Plan
     _lifecycle: Lifecycle
     __set_aside: Lifecycle | None = None  # its own, while the program has replaced `_sess`
     _input_meminfos = _native_view("input_meminfos")
@@ -79,6 +84,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
         allocator: str | None = None,
         unload_after: float | str | None = None,
         name: str | None = None,
+        verify: bool | None = None,
         **kwargs: Any,
     ) -> None:
         if unknown := sorted(kwargs.keys() - _STOCK_KEYWORDS):
@@ -92,6 +98,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
             allocator,
             unload_after,
             name,
+            verify,
         )
         self.__may_fall_back = int(kwargs.get("enable_fallback", 1)) == 1
         self.__disabled_optimizers = set[str]()
@@ -190,6 +197,14 @@ class InferenceSession(Stock):  # type: ignore[misc]
         self._lifecycle.unload()
 
     @_Overridable
+    def plan(self) -> Plan:
+        """Where the session runs, under what limit, and what is known of its answers."""
+        owner = self._lifecycle.owner
+        if not owner.check:
+            return owner.plan
+        return dataclasses.replace(owner.plan, _steps=(*owner.plan._steps, *owner.check.notes()))
+
+    @_Overridable
     def loaded(self) -> bool:
         """Whether the model is in memory now."""
         return self._lifecycle.owner.loaded
@@ -262,6 +277,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
         else:
             self._lifecycle = Lifecycle(create.create(request))
         self.__require_gpu = session_settings(self.__keywords, {}).require_gpu
+        self._stays_on_gpu = self.__require_gpu  # even if MIGraphX fails; a pool sets this anew
         self.__show_owner()
 
     def _reset_session(self, providers: Providers, provider_options: ProviderOptions) -> None:
@@ -285,13 +301,19 @@ class InferenceSession(Stock):  # type: ignore[misc]
 
     def __show_owner(self) -> None:
         owner = self._lifecycle.owner
-        self.__dict__.update(owner.attributes, plan=owner.plan, _sess=native_session.OWN)
+        self.__dict__.update(owner.attributes, _sess=native_session.OWN)
 
     def __run(self, method: Any, output_names: Any, feed: Any, run_options: Any) -> Any:
         lifecycle = self._lifecycle
         owner = lifecycle.owner
         try:
+            if check := owner.check:
+                return check.run(lifecycle.call, method, output_names, feed, run_options)
             return lifecycle.call(runs.run_feed, method, output_names, feed, run_options)
+        except GpuFailure as failure:
+            self.__move_to_cpu(owner, failure)
+            if failure.answer is not None:
+                return failure.answer
         except private.EPFail as error:
             # A failed compile stays an error, although the plugin makes an EPFail of it.
             if (
@@ -318,6 +340,27 @@ class InferenceSession(Stock):  # type: ignore[misc]
 
         self._lifecycle.replace(on_fallback_providers, only=failed)  # another thread may be first
         self.__show_owner()
+
+    def __move_to_cpu(self, failed: Owner, failure: GpuFailure) -> None:
+        assert isinstance(failed, GpuOwner)
+        lifecycle, reason = self._lifecycle, str(failure)
+        forbidden = "require_gpu is set" if self._stays_on_gpu else None
+        forbidden = forbidden or cpu_fallback.obstacle(self.__may_fall_back, self._sess_options)
+        if lifecycle.has_bound:
+            forbidden = forbidden or "A session that has made an IOBinding cannot move to the CPU"
+        if forbidden:
+            raise ProviderError(f"{forbidden}, but {reason}") from failure.__cause__
+        if lifecycle.owner is not failed:  # another thread was first, or has closed the session
+            return
+        try:
+            model = failed.cpu.hand_over()
+        except CpuUnavailable as unavailable:
+            raise ProviderError(f"{reason}\nIt cannot move, as {unavailable}.") from unavailable
+        on_cpu = Owner(model, Plan(CPU, None, None, None, False, (f"not as asked: {reason}",)))
+        lifecycle.replace(lambda replaced: on_cpu, only=failed)
+        self.__show_owner()
+        if lifecycle.owner is on_cpu:  # a warning's handler may want any lock, so none is held
+            cpu_fallback.announce(CPU, reason, require_gpu=False)
 
     def __change_native(self, method: str, *arguments: Any) -> Any:
         result = getattr(self._sess, method)(*arguments)

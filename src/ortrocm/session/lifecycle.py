@@ -25,6 +25,7 @@ class Lifecycle:
 
     def __init__(self, owner: Owner) -> None:
         self._ended: tuple[type[OrtRocmError], str] | None = None
+        self.has_bound = False  # a binding may hold memory on the GPU, so the session must stay
         self._reset_threads()
         self._adopt(owner)
         _lifecycles.add(self)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib.util
 import math
-import mmap
 import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,17 +12,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import onnxruntime
 
 from ortrocm import settings
-from ortrocm.errors import OrtRocmError
-from ortrocm.loading.cpu_session import without_files
-from ortrocm.model.graph import Graph, read_graph
+from ortrocm.errors import OrtRocmError, ProviderError
+from ortrocm.loading.cpu_session import for_second_session, load_on_cpu
+from ortrocm.model.graph import Graph, read_graph_of
 from ortrocm.ort import c_api
-from ortrocm.ort.private import Stock
-from ortrocm.providers.options import CPU, normalised
+from ortrocm.providers.options import normalised
 from ortrocm.providers.precision import coarsest_precision
 from ortrocm.session.inference_session import InferenceSession
 from ortrocm.verification import inputs
+from ortrocm.verification.failure import migraphx_failure, provider_failure
 from ortrocm.verification.result import (
     CANNOT_JUDGE,
     DIFFERENT,
@@ -90,8 +90,9 @@ class Verifier:
         self._model = model if isinstance(model, bytes) else os.fspath(model)
         self._tolerance = _tolerance(rtol, atol)
         self._folder = None if case_folder is None else _unused(Path(case_folder))
-        self._keywords = {**keywords, "require_gpu": True}
-        self._options = without_files(self._keywords.pop("sess_options", None))
+        self._keywords = {**keywords, "require_gpu": True, "verify": False}
+        options = self._keywords.pop("sess_options", None) or onnxruntime.SessionOptions()
+        self._options = for_second_session(options)
         named = normalised(keywords.get("providers"), keywords.get("provider_options"))
         self._precision = coarsest_precision({k: v for o in named.values() for k, v in o.items()})
         self._progress, self._done, self._total = progress, 0, 1
@@ -122,7 +123,7 @@ class Verifier:
 
         from ortrocm.verification.cases import Case
 
-        folder = self._options and c_api.config_entry(self._options, _WEIGHTS_FOLDER)
+        folder = c_api.config_entry(self._options, _WEIGHTS_FOLDER)
         case, reason = Case.load(self._model, self.feed, folder or ""), outcome.reason
         exact_feed = False
         if outcome.verdict != DIFFERENT and (seen := self._past_jumps(case)):
@@ -196,11 +197,9 @@ class Verifier:
         return _Outcome(findings, random=any(Mark.CHANCE in rule.mark(name) for name in expected))
 
     def _on_cpu(self, model: str | bytes) -> Any:
-        disabled = self._keywords.get("disabled_optimizers")
+        disabled = set(self._keywords.get("disabled_optimizers") or ())
         with _failures():
-            return Stock(
-                model, self._options, [CPU], disabled_optimizers=disabled, enable_fallback=0
-            )
+            return load_on_cpu(model, self._options, disabled)
 
     def _answer_of(self, case: "Case") -> Values | None:
         with contextlib.suppress(_NoAnswer), case.loadable() as model:
@@ -216,9 +215,14 @@ class Verifier:
 def _failures() -> Iterator[None]:
     try:
         yield
+    except ProviderError as error:  # In place of a move to the CPU, or for want of a GPU.
+        cause = error.__cause__ or error
+        if reason := migraphx_failure(cause) or provider_failure(cause):
+            raise _NoAnswer(reason) from error
+        raise
     except Exception as error:
         if type(error) is RuntimeError or type(error).__module__.startswith("onnxruntime"):
-            raise _NoAnswer(str(error).strip()) from error
+            raise _NoAnswer(migraphx_failure(error) or str(error).strip()) from error
         raise
 
 
@@ -250,15 +254,13 @@ def _first_answered(
 
 
 def _graph_of(model: str | bytes) -> Graph:
-    if isinstance(model, bytes):
-        return read_graph(model)
-    if not os.path.isfile(model) or not os.path.getsize(model):
+    if isinstance(model, str) and not (os.path.isfile(model) and os.path.getsize(model)):
         raise ValueError(f"There is no model in {model!r}.")
-    with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        try:
-            return read_graph(content)
-        except ValueError as error:
-            raise ValueError(f"Cannot verify {model!r}: {error}.") from None
+    try:
+        return read_graph_of(model)
+    except ValueError as error:
+        name = repr(model) if isinstance(model, str) else "these bytes"
+        raise ValueError(f"Cannot verify {name}: {error}.") from None
 
 
 def _tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:

@@ -49,16 +49,17 @@ class Tolerance(NamedTuple):
 
 class _Limits(NamedTuple):
     error: float  # The most that is allowed, as a share of the answer's norm.
+    floor: float  # An error whose own norm is below this may be all that rounding has left.
     nudge: float  # The share by which the feed is changed for a second run on the CPU.
     gain: float  # Honest rounding may move an answer this many times as far as that nudge does.
     huge: float  # From this size on, a number is taken for a mask or an overflow.
 
 
 _LIMITS = {
-    "fp32": _Limits(0.02, 3e-7, 1e3, 1e8),
-    "fp16": _Limits(0.2, 3e-7, 3e4, 6e4),
-    "bf16": _Limits(0.5, 3e-7, 2e5, 6e4),
-    "int8": _Limits(0.5, 1e-2, 3.0, 6e4),  # One flipped quantisation step sets off many more.
+    "fp32": _Limits(0.02, 1e-3, 3e-7, 1e3, 1e8),
+    "fp16": _Limits(0.2, 0.2, 3e-7, 3e4, 6e4),
+    "bf16": _Limits(0.5, 0.5, 3e-7, 2e5, 6e4),
+    "int8": _Limits(0.5, 0.5, 1e-2, 3.0, 6e4),  # One flipped quantisation step sets off many more.
 }
 _CHUNK = 1 << 18  # Elements that are widened to float64 at a time.
 _PADDED_ROWS = 16
@@ -86,7 +87,7 @@ class Rule:
         constant, findings = _is_constant(feed), []
         with np.errstate(all="ignore"):
             for name in cpu:
-                ours, theirs = _flattened(gpu[name]), _flattened(cpu[name])
+                ours, theirs = tensors_in(gpu[name]), tensors_in(cpu[name])
                 if not (finding := self._by_form(name, ours, theirs)):
                     gap = self._gap(ours, theirs)
                     finding = self._by_values(name, ours, theirs, gap, constant)
@@ -101,10 +102,11 @@ class Rule:
         if ours == theirs:
             return None
         reason = f"is {_form(gpu)} on the GPU and {_form(cpu)} on the CPU"
+        retyped = len(gpu) == len(cpu) == 1 and ours[0][:2] != theirs[0][:2]
+        if retyped or not self.mark(name) & (Mark.JUMP | Mark.CHANCE):
+            return Finding(name, Verdict.WRONG, reason)
         if Mark.CHANCE in self.mark(name):
             return Finding(name, Verdict.UNTELLING, "depends on a random operator")
-        if Mark.JUMP not in self.mark(name):
-            return Finding(name, Verdict.WRONG, reason)
         pads = self.sensitivity.operators & {"NonMaxSuppression", "NonZero"}
         if pads and len(gpu) == len(cpu) == 1 and _is_padded(gpu[0], cpu[0]):
             return Finding(name, Verdict.WRONG, f"{reason}, as it is padded after {min(pads)}")
@@ -138,11 +140,11 @@ class Rule:
             return found(Verdict.UNCLEAR, f"has {gap.odd:,} elements that overflow differently")
         elif constant:
             return found(Verdict.UNCLEAR, f"{differs}, but the input is constant")
-        elif not gap.norm or gap.error <= allowed:
+        elif not gap.norm or gap.error <= self._limits.floor:
             return found(Verdict.UNCLEAR, f"{differs}, but is too near to zero to tell")
         elif math.isnan(gap.error) and not all(np.isfinite(a).all() for a in cpu if _is_float(a)):
             return found(Verdict.UNCLEAR, f"{differs}, but overflows on the CPU too")
-        if Mark.JUMP in mark:
+        if Mark.JUMP in mark and not math.isnan(gap.error):
             return found(Verdict.UNCLEAR, f"{differs}, behind a discontinuous operator")
         return found(Verdict.SUSPECT, differs)
 
@@ -152,7 +154,7 @@ class Rule:
         """Some models make much of a little rounding. The CPU then disagrees with itself too."""
         if self._tolerance or self._is_exact(finding.name):
             return finding
-        nudged = _flattened((again() or {}).get(finding.name))
+        nudged = tensors_in((again() or {}).get(finding.name))
         same_form = [a.shape for a in nudged] == [a.shape for a in cpu]
         moved = self._gap(nudged, cpu).error if same_form else math.inf
         scale = max(gap.norm, 1)
@@ -178,6 +180,7 @@ class Rule:
             # A number near 0 that is flushed to 0 may honestly become an infinity further on.
             ordinary, overflowed = np.abs(theirs) < huge, np.isinf(ours)
             alike = (np.sign(ours) == np.sign(theirs)) & (np.abs(ours) >= huge / 2)
+            alike &= overflowed | np.isfinite(theirs)  # MIGraphX's casts clamp an infinity.
             alike |= np.isnan(ours) & np.isnan(theirs)
             odd += int(np.count_nonzero(np.where(ordinary, overflowed, ~alike)))
             infinite += int(np.count_nonzero(ordinary & overflowed))
@@ -206,20 +209,20 @@ def _is_float(value: object) -> bool:
 
 def _is_constant(feed: Values) -> bool:
     """Programs warm up on zeros or ones, which hide faults, and which normalise to noise."""
-    arrays = [array for value in feed.values() for array in _flattened(value) if array.size]
+    arrays = [array for value in feed.values() for array in tensors_in(value) if array.size]
     if large := [array for array in arrays if array.size > 1]:
         return all((array == array.flat[0]).all() for array in large)
     return bool(arrays) and all(array.item() in (0, 1) for array in arrays)
 
 
-def _flattened(value: Any) -> list[Array]:
+def tensors_in(value: Any) -> list[Array]:
     """The tensors in a value, which may also be a sequence, a map, or an optional that is empty."""
     if isinstance(value, np.ndarray):
         return [value]
     if isinstance(value, dict):
         return [np.array(list(value), object), np.array(list(value.values()))]
     if isinstance(value, list) and all(isinstance(item, np.ndarray | dict) for item in value):
-        return [array for item in value for array in _flattened(item)]
+        return [array for item in value for array in tensors_in(item)]
     return [] if value is None else [np.asarray(value)]
 
 

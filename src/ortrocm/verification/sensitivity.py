@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ortrocm.model.graph import Graph, Node, Tensor
+from ortrocm.model.operators import RANDOM
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8")  # From the finest to the coarsest.
 
@@ -21,8 +22,6 @@ _WHOLE_TYPES = frozenset((2, 3, 4, 5, 6, 7, 8, 9, 12, 13))
 _WIDE_WHOLE_TYPES = frozenset((6, 7, 8, 9))  # Narrower integers are mostly quantised numbers.
 
 _STANDARD_DOMAINS = ("", "com.microsoft")
-# ONNX Runtime has these too, but nothing is known here of how smooth their operators are.
-_OTHER_BUILT_IN_DOMAINS = ("ai.onnx.ml", "ai.onnx.preview", "com.microsoft.nchwc")
 
 
 def _names(text: str) -> frozenset[str]:
@@ -36,10 +35,6 @@ _JUMPS = _names("""
 # These compute before they jump, so even the very same input may take them different ways.
 _INNER_JUMPS = _names("""
     BeamSearch CastLike GreedySearch MoE NonMaxSuppression QMoE Range WhisperBeamSearch
-""")
-_RANDOM = _names("""
-    Bernoulli BiasDropout BitmaskBiasDropout BitmaskDropout Multinomial RandomNormal
-    RandomNormalLike RandomUniform RandomUniformLike Sampling
 """)
 # Given whole numbers, these give whole numbers, which every machine computes alike.
 _KEEP_WHOLE = (_JUMPS | _INNER_JUMPS) | _names("""
@@ -66,7 +61,6 @@ class Sensitivity:
     precision: str  # The coarsest in which any part of the model is computed.
     marks: dict[str, Mark] = field(default_factory=dict)  # Of each value, by name.
     operators: set[str] = field(default_factory=set)
-    custom_operator: str | None = None  # One that ONNX Runtime itself lacks.
     # The main graph's nodes at which a jump first follows rounding, by index.
     jumps: list[int] = field(default_factory=list)
 
@@ -107,9 +101,6 @@ class _Tracer:
     def __init__(self, model: Graph, precision: str, exact_feed: bool) -> None:
         self.found = Sensitivity(precision)
         self._model, self._exact_feed = model, exact_feed
-        if model.functions:  # Their bodies are not read, so only the domains tell what they call.
-            known = {*_STANDARD_DOMAINS, *_OTHER_BUILT_IN_DOMAINS, *dict(model.functions)}
-            self.found.custom_operator = min(model.opsets.keys() - known, default=None)
 
     def graph(self, graph: Graph, inherited: Mark) -> Mark:
         """Marks each value in the graph, and returns what its outputs depend on."""
@@ -139,11 +130,8 @@ class _Tracer:
         mark |= _joined(map(self._constant, node.attributes.values()))
 
         if node.domain not in _STANDARD_DOMAINS or (node.domain, kind) in self._model.functions:
-            built_in = node.domain in _OTHER_BUILT_IN_DOMAINS
-            if not built_in and (node.domain, kind) not in self._model.functions:
-                self.found.custom_operator = f"{node.domain}.{kind}"
-            return mark | Mark.JUMP
-        if kind in _RANDOM or (kind == "Dropout" and any(node.inputs[2:])):
+            return mark | Mark.JUMP  # Nothing is known here of how smooth it is.
+        if kind in RANDOM or (kind == "Dropout" and any(node.inputs[2:])):
             return mark | Mark.CHANCE
         if kind == "Constant":
             return mark

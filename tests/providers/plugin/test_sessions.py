@@ -7,7 +7,6 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx import helper
-from onnxruntime.capi._pybind_state import EPFail
 
 import ortrocm
 from ortrocm import installation
@@ -162,12 +161,12 @@ def test_bindings_and_values_take_the_usual_names(driver):
 
 
 @host("radeon")
-def test_a_failed_compile_is_an_error(driver):
+def test_a_failed_compile_is_an_error_where_the_gpu_is_required(driver):
     driver.compile_error = 1
-    with pytest.raises(EPFail, match="Failed to call function"):
-        ortrocm.InferenceSession(chain(batch=4))
-    session = ortrocm.InferenceSession(chain())
-    with pytest.raises(EPFail, match="Failed to call function"):
+    with pytest.raises(ortrocm.ProviderError, match="told to fail this compile"):
+        ortrocm.InferenceSession(chain(batch=4), require_gpu=True)
+    session = ortrocm.InferenceSession(chain(), require_gpu=True)
+    with pytest.raises(ortrocm.ProviderError, match="told to fail this compile"):
         session.run(None, rows())
     driver.compile_error = 0
     assert_runs_on(0, session, driver)

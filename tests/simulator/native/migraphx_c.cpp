@@ -1,6 +1,7 @@
 // A stand-in for MIGraphX's C API. It computes the operators in migraphx_operators.h on the host.
 // A model with any other takes its memory and runs, but says on stderr that its outputs are NaN.
 #include <fstream>
+#include <iostream>
 #include <sstream>
 
 #include "migraphx_program.h"
@@ -38,7 +39,7 @@ int attempt(Action action) {
     action();
     return 0;
   } catch (const std::exception& error) {
-    fprintf(stderr, "MIGraphX Error: %s\n", error.what());
+    std::cerr << "MIGraphX Error: " << error.what() << std::endl;
     return 4;
   }
 }

@@ -1,0 +1,246 @@
+"""The last step of a run: if this is a program's first answer, compare it with the CPU's.
+
+A program is what serves one set of input shapes. It is on trial until an answer agrees, until it is
+condemned, or until further checks would be of no use. docs/verification.md has the whole policy.
+"""
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numpy import ndarray
+
+from ortrocm.compiling.cache_key import format_shapes
+from ortrocm.compiling.passes import Passes
+from ortrocm.loading.cpu_session import CpuSession, CpuUnavailable, Method
+from ortrocm.loading.loaded_model import LoadedModel
+from ortrocm.loading.owner import LONG_WAIT
+from ortrocm.loading.recipe import Recipe
+from ortrocm.loading.runs import run_feed, shape_of
+from ortrocm.model.feeds import is_made_up
+from ortrocm.verification.failure import GpuFailure, how_to_look, migraphx_failure, provider_failure
+from ortrocm.verification.judge import Judge, Judgement, Run, as_scalars, plain
+from ortrocm.verification.rule import Verdict
+from ortrocm.verification.trial import SUSPECTS_TO_CONDEMN, Trial, fingerprint
+
+log = logging.getLogger(__name__)
+
+_NOTES_SHOWN = 3
+
+Key = tuple[Any, ...]  # The outputs that are asked for, the inputs' names, and their shapes.
+
+
+@dataclass(frozen=True)
+class Reshaped:
+    """What the GPU runs in place of the caller's feed, and how its outputs become the caller's."""
+
+    feed: Mapping[str, Any]
+    cut_back: Callable[[Any], Any]
+
+
+class AnswerCheck:
+    def __init__(
+        self,
+        recipe: Recipe,
+        cpu: CpuSession,
+        attributes: Mapping[str, Any],
+        *,
+        compares: bool,
+        unasked: bool,
+    ) -> None:
+        """`attributes` are those of ONNX Runtime's session.
+
+        `unasked`: the model is on MIGraphX although the program did not name it. Such a program is
+        owed all that the CPU would give it. One that names it may count on what it gives on stock.
+        """
+        self._recipe, self._cpu, self._unasked = recipe, cpu, unasked
+        self._judge = Judge(recipe, cpu, attributes)
+        self._off = self._judge.obstacle if compares else "verify is off"
+        self._mends_scalars = unasked and self._judge.may_give_scalars
+        self._tells_programs_apart = self._mends_scalars or not self._off
+        sizes = (size for each in attributes["_inputs_meta"] for size in each.shape or [None])
+        self._has_one_program = all(isinstance(size, int) for size in sizes)
+        # The programs that are past their trial, and the places of the outputs to make scalars.
+        self._settled: dict[Key, tuple[int, ...]] = {}
+        # The parts of the latest such key. Building and hashing one is 4% of the smallest run.
+        self._latest: tuple[Any, Any, Any, tuple[int, ...]] = None, None, None, ()
+        self._trials: dict[Key, Trial] = {}
+        self._suspects: set[int] = set()  # Inputs, since the last agreement of any program.
+        self._notes: dict[object, str] = {}
+        self._checking = threading.RLock()
+        self._answered = False
+
+    def run(
+        self,
+        call: Callable[..., Any],
+        method: Method,
+        output_names: Any,
+        feed: Mapping[str, Any],
+        run_options: Any,
+        reshaped: Reshaped | None = None,
+    ) -> Any:
+        """The GPU's answer, or the CPU's where they differ. GpuFailure means: leave the GPU.
+
+        `call` makes an attempt under a lease, as Lifecycle.call does.
+        """
+        gpu_feed = reshaped.feed if reshaped else feed
+        scalars: tuple[int, ...] | None = ()
+        if output_names and type(output_names) is not list and isinstance(output_names, Iterator):
+            output_names = list(output_names)
+        shapes = []
+        for value in gpu_feed.values():  # Before Python 3.12 a comprehension costs a call.
+            shapes.append(value.shape if type(value) is ndarray else shape_of(value))
+        if self._tells_programs_apart:
+            asked, named, latest, scalars = self._latest
+            if shapes != latest or output_names != asked or (named and [*gpu_feed] != named):
+                key = (*(output_names or ()), None, *gpu_feed, *shapes)
+                if (scalars := self._settled.get(key)) is not None:
+                    named = [*gpu_feed] if len(shapes) > 1 else None
+                    self._latest = output_names and list(output_names), named, shapes, scalars
+        attempt = functools.partial(self._serve, method) if scalars is None else method
+        try:
+            outputs = call(run_feed, attempt, output_names, gpu_feed, run_options, shapes)
+        except Exception as error:
+            self._ask_the_cpu(error, Run(method, output_names, feed, run_options))
+            raise
+        if scalars is None:
+            outputs, passes = outputs
+            outputs = reshaped.cut_back(outputs) if reshaped else outputs
+            if passes:
+                run = Run(method, output_names, feed, run_options)
+                outputs = self._first_answer(key, passes, run, outputs)
+        elif scalars or reshaped:
+            outputs = as_scalars(reshaped.cut_back(outputs) if reshaped else outputs, scalars)
+        self._answered = True
+        return outputs
+
+    def notes(self) -> list[str]:
+        """The lines for the plan."""
+        if self._off:
+            return [f"answers: not checked, because {self._off}"]
+        notes = list(self._notes.copy().values())
+        lines = ["the first of each shape are compared with the CPU's", *notes[-_NOTES_SHOWN:]]
+        lines += [f"and so for {len(notes) - _NOTES_SHOWN} more"] * (len(notes) > _NOTES_SHOWN)
+        return [f"answers: {line}" for line in lines]
+
+    def note_binding(self) -> None:
+        self._notes["binding"] = "not checked in runs through an IOBinding"
+
+    def _serve(self, method: Method, model: LoadedModel, *arguments: Any) -> tuple[Any, Any]:
+        """Only during a run's own turn on the model is its program sure to be the current one."""
+        outputs = method(model, *arguments)
+        if model.account is not self._recipe.account:  # The session has left this GPU meanwhile.
+            return outputs, None
+        return outputs, model.programs.passes() if model.programs else Passes()
+
+    def _ask_the_cpu(self, error: Exception, run: Run) -> None:
+        """Raises GpuFailure if this error is MIGraphX's own, and the CPU answers the same feed."""
+        reason = migraphx_failure(error)
+        # With RunOptions the cause could be a `terminate` that has been taken back since.
+        if self._unasked and not self._answered and run.options is None:
+            reason = reason or provider_failure(error)
+        if not reason or self._judge.obstacle or self._has_diverged() or not run.is_on_the_host:
+            return
+        try:
+            answer = self._cpu.run(run.method, run.output_names, run.feed, run.options)
+        except Exception as refusal:
+            log.debug("Staying on the GPU, since the CPU fails too: %s", refusal)
+            return
+        raise GpuFailure(self._explained(reason, run), answer) from error
+
+    def _first_answer(self, key: Key, passes: Passes, run: Run, outputs: Any) -> Any:
+        declared = self._judge.declared_scalars(run, outputs) if self._mends_scalars else ()
+        outputs = as_scalars(outputs, declared)
+        subject = key, self._mends_scalars, declared
+        if self._off or (key not in self._trials and passes.has(subject)):
+            self._settled[key] = declared
+            return outputs
+        trial = self._trials.setdefault(
+            key, Trial(declared, functools.partial(passes.add, subject))
+        )
+        seen = fingerprint({name: plain(value) for name, value in run.feed.items()})
+        if trial.condemned or trial.wants(seen):
+            with self._turn():
+                if trial.condemned:
+                    raise GpuFailure(trial.condemned)
+                if key not in self._settled and (answer := self._check(key, seen, run, outputs)):
+                    return answer
+        elif trial.is_fruitless:
+            self._settle(key)
+        return as_scalars(outputs, self._settled.get(key, trial.scalars))
+
+    def _check(self, key: Key, seen: int, run: Run, outputs: Any) -> Any:
+        """The CPU's answer, if the caller is to have that."""
+        trial, shapes = self._trials[key], format_shapes(tuple(run.shapes.items())) or "no input"
+        was_suspect = trial.verdicts.get(seen) is Verdict.SUSPECT
+        try:
+            if self._has_diverged():
+                raise CpuUnavailable("the model keeps state, so only its first answer can be")
+            judgement = self._judge.compare(run, outputs, owed=was_suspect)
+        except CpuUnavailable as reason:
+            self._notes[key] = f"not checked for {shapes}, because {reason}"
+            self._settle(key)
+            return None
+        verdict = trial.verdicts[seen] = judgement.verdict
+        self._answered |= verdict is not Verdict.WRONG
+        log.debug("The check of %s for %s: %s", self._recipe.source.label, shapes, verdict.name)
+        if self._mends_scalars and judgement.scalars:
+            # The model does not declare these, so a session that skipped the check would miss them.
+            trial.scalars, trial.store_pass = trial.scalars + judgement.scalars, None
+
+        if verdict is Verdict.AGREES:
+            self._suspects.clear()
+            self._notes.pop(key, None)
+            if trial.store_pass and not is_made_up(run.feed):
+                trial.store_pass()
+        elif verdict < Verdict.SUSPECT:
+            self._notes[key] = f"cannot judge {shapes}, since {judgement.reason}"
+        else:
+            self._notes[key] = f"suspect for {shapes}, so the CPU's was given: {judgement.reason}"
+            self._suspects.add(seen)
+            self._condemn_if_due(trial, judgement, run, was_suspect)
+        if verdict is Verdict.AGREES or trial.is_fruitless:
+            self._settle(key)
+        return judgement.answer if verdict >= Verdict.UNCLEAR else None
+
+    def _condemn_if_due(self, trial: Trial, judgement: Judgement, run: Run, again: bool) -> None:
+        """An input that has cost all the checks' time is better off on the CPU alone."""
+        suspects = max(trial.suspects, len(self._suspects))
+        out_of_time = again and not self._judge.has_time
+        if judgement.verdict is Verdict.WRONG or suspects >= SUSPECTS_TO_CONDEMN or out_of_time:
+            count = f" on {suspects} inputs" * (
+                judgement.verdict is Verdict.SUSPECT and suspects > 1
+            )
+            reason = f"{self._recipe.managed[0].name} answers wrongly{count}: {judgement.reason}"
+            trial.condemned = self._explained(reason, run)
+            raise GpuFailure(trial.condemned, judgement.answer)
+
+    def _settle(self, key: Key) -> None:
+        if trial := self._trials.get(key):
+            self._settled[key] = trial.scalars
+        if self._has_one_program:
+            self._cpu.drop()
+
+    def _has_diverged(self) -> bool:
+        """Whether the GPU's model has a state that a fresh one on the CPU would lack."""
+        return self._judge.keeps_state and self._answered
+
+    def _explained(self, reason: str, run: Run) -> str:
+        return f"{reason}. {how_to_look(self._recipe, run.shapes)}"
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Threads that race a check wait for its result, and are mostly spared their own.
+
+        The holder may be in a finalizer that waits for this very thread, so the wait has an end.
+        """
+        taken = self._checking.acquire(timeout=LONG_WAIT)
+        try:
+            yield
+        finally:
+            if taken:
+                self._checking.release()
