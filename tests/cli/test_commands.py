@@ -121,6 +121,16 @@ def test_bench_passes_options_on_and_the_plan_shows_the_precision(tmp_path):
     assert (result.returncode, "Did you mean" in result.stderr) == (2, True)
 
 
+@builds("migraphx")
+@host("radeon")
+def test_bench_does_not_pass_the_cpus_answers_off_as_the_gpus(driver, tmp_path):
+    driver.wrong_answers = 50
+    assert "away from numpy's" in cli("bench").stderr
+    (path := tmp_path / "model.onnx").write_bytes(chain())
+    text = cli("bench", path).stdout
+    assert "the CPU's was given" in text or "answers wrongly" in text
+
+
 @pytest.mark.parametrize(
     ("options", "variables", "shown"),
     [

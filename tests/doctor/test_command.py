@@ -8,7 +8,9 @@ import sys
 
 import pytest
 
-from ortrocm.doctor import child, shell
+from ortrocm.doctor import child, progress, shell
+from tests.compiling.support import wait_for
+from tests.models import chain
 from tests.support import builds, cli, host, run
 
 NAME = "-\x1b[31m:smile: caf\N{LATIN SMALL LETTER E WITH ACUTE} 100%s'$(x)\nerror: y.onnx"
@@ -68,3 +70,21 @@ def test_the_line_that_matters_is_quoted_and_the_verbose_log_is_not():
         "failed. Fail: Failed to call function\n"
         "  it wrote: MIGraphX Error: parse_resize: mode cubic is not supported"
     )
+
+
+def test_a_log_gets_a_line_of_progress_now_and_then(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0.01)
+    with progress.shown() as show:
+        show("compiling")
+        wait_for(lambda: " s: compiling\n" in capsys.readouterr().err)
+
+
+@builds("migraphx")
+@host("radeon")
+def test_a_doctor_that_is_terminated_leaves_no_program_behind(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(chain())
+    command = [sys.executable, "-m", "ortrocm", "doctor", "--model", tmp_path / "model.onnx"]
+    with subprocess.Popen(command, env={**os.environ, "TMPDIR": str(tmp_path)}) as doctor:
+        wait_for(lambda: list(tmp_path.glob("ortrocm-doctor-*/*")))
+        doctor.terminate()
+    assert (doctor.returncode, list(tmp_path.glob("ortrocm-doctor-*"))) == (143, [])

@@ -264,3 +264,10 @@ def test_an_apu_whose_carve_out_hip_does_not_use():
 )
 def test_an_apu_that_gets_its_larger_pool_is_no_finding(_):
     assert apus.check(read_topology()) == []
+
+
+@builds("migraphx")
+@host("radeon")
+def test_the_cpus_answer_does_not_hide_a_gpu_that_computes_wrongly(driver):
+    driver.wrong_answers = 50
+    assert "The GPU computed" in trial.run().error

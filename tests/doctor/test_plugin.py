@@ -15,7 +15,7 @@ def test_it_is_a_healthy_installation_and_a_failure_does_not_tear_it_down(tmp_pa
     report = doctor("--model", saved(tmp_path, chain()))
     assert (report["findings"], report["nodes"]) == ([], {MIGRAPHX: 1})
 
-    _, (finding,) = model_check.check(saved(tmp_path, in_a_row("Hardmax")))
+    _, _, (finding,) = model_check.check(saved(tmp_path, in_a_row("Hardmax")))
     assert "MIGraphX refuses Hardmax (1)." in finding.cause
 
     driver.compile_error = 1

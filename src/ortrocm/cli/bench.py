@@ -80,13 +80,15 @@ def _bench(arguments: argparse.Namespace) -> dict[str, Any]:
     keywords = {"memory_limit": arguments.memory_limit, "allocator": arguments.allocator}
     keywords["providers"], shapes = providers_for(arguments.option), in_turn(arguments.shape)
     keywords |= {} if arguments.all_gpus else {"device": arguments.device}
+    keywords |= {} if arguments.model else {"verify": False}  # It would give the CPU's answer.
     runner_type = SessionPool if arguments.all_gpus else session_type
     # The built-in model's small whole numbers are exact in fp16, and in nothing coarser.
     checked = not arguments.model and coarsest_precision(dict(arguments.option)) in ("fp32", "fp16")
     with runtime_errors(), runner_type(model, **keywords) as runner:
         sessions = [w.session for w in runner._workers] if arguments.all_gpus else [runner]
-        for session in () if arguments.json else sessions:
-            print(session.plan, flush=True)
+        plans = [] if arguments.json else [str(session.plan) for session in sessions]
+        for plan in plans:
+            print(plan, flush=True)
         make = make_feed if arguments.model else bench_inputs.built_in_feed
         feeds = [make(each, sessions[0].get_inputs()) for each in shapes]
         # A shape's program stays loaded once the shape has come back. The limit must allow for it.
@@ -101,6 +103,11 @@ def _bench(arguments: argparse.Namespace) -> dict[str, Any]:
                 timings.append(timing | bench_pool.measure(runner, feed, check))
             else:
                 timings.append(timing | _measure(runner, feed, check, arguments.threads))
+        for session, plan in zip(sessions, plans, strict=False):
+            # A run can add that the answers are suspect, or move the session to the CPU.
+            for line in str(session.plan).splitlines():
+                if line not in plan.splitlines():
+                    print(line)
 
         compilers = list(filter(None, (s._lifecycle.owner.compiler for s in sessions)))
         report = {

@@ -11,13 +11,18 @@ import re
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 from ortrocm.doctor.shell import Changes
 from ortrocm.text import printable
 
 _MARK = "ortrocm-doctor: "  # a sitecustomize can print to stdout too
+_BUSY_MARK = b"ortrocm-doctor is busy: "
+_BUSY = re.compile(_BUSY_MARK + rb"(.*)\n")
+_POLL_SECONDS = 0.5
 _PROGRAM = f"""
 import sys
 sys.path[:] = filter(None, sys.path)  # the working directory may have a json.py
@@ -44,6 +49,8 @@ except Exception as error:
     send(dict(error=f"{{type(error).__name__}}: {{error}}"))
 os._exit(0)
 """
+Progress = Callable[[str], object]  # It is told what the child is busy with.
+
 _MOST_LINES, _LONGEST_LINE = 5, 600
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # ONNX Runtime's log: the time, then [severity:category:session, file:line function].
@@ -108,9 +115,20 @@ class Result:
         return "\n  ".join(printable(line.strip()) for line in (*head, *quoted))
 
 
+def say_busy(activity: str) -> None:
+    """In the child: tells `call` of sound work that may take any time. One write is never split."""
+    os.write(2, _BUSY_MARK + activity.encode() + b"\n")
+
+
 def call(
-    module: str, function: str, *arguments: Any, timeout: float, changes: Changes | None = None
+    module: str,
+    function: str,
+    *arguments: Any,
+    timeout: float,
+    changes: Changes | None = None,
+    progress: Progress = lambda _: None,
 ) -> Result:
+    """The timeout starts again whenever the child says that it is busy, and `progress` is told."""
     request = json.dumps([sys.path, os.getpid(), module, function, arguments])
     environment = {**os.environ, "PYTHONUNBUFFERED": "1", **(changes or {})}
     process = subprocess.Popen(
@@ -120,22 +138,36 @@ def call(
         stderr=subprocess.PIPE,
         env={name: value for name, value in environment.items() if value is not None},
     )
-    hung = False
     try:
-        answers, output = process.communicate(timeout=timeout)
-    except subprocess.TimeoutExpired as expiry:
-        answers, output, hung = expiry.stdout or b"", expiry.stderr or b"", True
+        answers, output, hung = _wait(process, timeout, progress)
     finally:
         process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.communicate(timeout=1)  # a process that is stuck in the driver outlives SIGKILL
-    facts = {}
+    facts, output = {}, _BUSY.sub(b"", output)
     for answer in re.findall(rf"^{_MARK}(.*)\n", os.fsdecode(answers), re.MULTILINE):
         facts.update(json.loads(answer))
     if "error" in facts:
         return Result(os.fsdecode(output), facts)
     death = f"gave no answer in {timeout:g} s" if hung else _describe(process.returncode)
     return Result(os.fsdecode(output), facts, death, hung)
+
+
+def _wait(
+    process: "subprocess.Popen[bytes]", timeout: float, progress: Progress
+) -> tuple[bytes, bytes, bool]:
+    """Its stdout and stderr, and whether its time ran out."""
+    deadline, read = monotonic() + timeout, 0
+    while True:
+        try:
+            return *process.communicate(timeout=_POLL_SECONDS), False
+        except subprocess.TimeoutExpired as expiry:
+            answers, output = expiry.stdout or b"", expiry.stderr or b""
+        for busy in _BUSY.finditer(output, read):
+            progress(os.fsdecode(busy[1]))
+            deadline, read = monotonic() + timeout, busy.end()
+        if monotonic() > deadline:
+            return answers, output, True
 
 
 def _describe(status: int) -> str:

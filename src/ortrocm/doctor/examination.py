@@ -6,10 +6,12 @@ from ortrocm import installation
 from ortrocm.doctor import (
     access,
     apus,
+    cache,
     child,
     distributions,
     linkage,
     masks,
+    placement,
     sources,
     targets,
     trial,
@@ -19,7 +21,7 @@ from ortrocm.doctor.finding import ERROR, WARNING, Diagnosis, Finding, lines
 from ortrocm.hardware.topology import Topology, read_topology
 
 
-def examine(model: str | None) -> Diagnosis:
+def examine(model: str | None, progress: child.Progress) -> Diagnosis:
     topology = read_topology()
     result = trial.run()
     session = trial.session_of(result)
@@ -32,8 +34,9 @@ def examine(model: str | None) -> Diagnosis:
     findings = [replace(each, severity=WARNING) for each in findings]  # they stopped no session
     findings += [*targets.check(topology, session.device, ran=True), *sources.check()]
     findings += apus.check(topology)
-    nodes, about_model = model_check.check(model) if model else (None, [])
-    return Diagnosis(session, nodes, _errors_first([*findings, *about_model]))
+    findings += cache.check() if placement.is_migraphx(session.provider) else []
+    nodes, answers, about_model = model_check.check(model, progress) if model else (None, None, [])
+    return Diagnosis(session, nodes, _errors_first([*findings, *about_model]), answers)
 
 
 def _why_not(result: child.Result, topology: Topology) -> list[Finding]:

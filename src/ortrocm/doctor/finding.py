@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ortrocm.hardware.device import Device
 
-ERROR = "error"  # a session would not run on the GPU
+ERROR = "error"  # a session would not run on the GPU, or would answer wrongly
 WARNING = "warning"
 
 
@@ -24,10 +24,19 @@ class Session:
 
 
 @dataclass(frozen=True)
+class Answers:
+    """How the user's model answers on the GPU, as `ortrocm verify` would say it."""
+
+    verdict: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     session: Session | None  # None if it did not reach a GPU
     nodes: dict[str, int] | None  # of the user's model, per provider
     findings: list[Finding]
+    answers: Answers | None = None
 
     @property
     def ok(self) -> bool:

@@ -7,17 +7,23 @@ import contextlib
 import ctypes
 import dataclasses
 import os
+import threading
+import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ortrocm.doctor import child
 from ortrocm.errors import CpuFallbackWarning, ProviderError
 from ortrocm.hardware import libraries
+from ortrocm.loading import registry
 from ortrocm.model import tiny_models
 from ortrocm.providers.options import CPU
 from ortrocm.session import session_class
 
 Facts = Iterator[dict[str, Any]]
+
+_REPORT_SECONDS = 0.5
 
 
 def run_small_models() -> Facts:
@@ -45,13 +51,13 @@ def run_model(model: str, length: int) -> Facts:
     """MIGraphX compiles a model with open axes only when it runs."""
     import onnxruntime
 
-    _bypass_cache()
+    _report_compiles(lambda: "the model")
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 0
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     onnxruntime.set_default_logger_severity(1)  # where the ROCm provider names what it lacks
     # With require_gpu, a model whose nodes all stay on the CPU would leave no session to look at.
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, _providers_own_error():
         warnings.simplefilter("always", CpuFallbackWarning)
         session = session_class(required=True)(
             model, options, require_gpu=False, verify=False, enable_fallback=0
@@ -69,7 +75,29 @@ def run_model(model: str, length: int) -> Facts:
     }
     feed = _feed(session, length)
     yield {"shapes": {name: value.shape for name, value in feed.items()}}
-    session.run(None, feed)
+    with _providers_own_error():
+        session.run(None, feed)
+
+
+def verify_model(model: str, shapes: dict[str, list[int]]) -> Facts:
+    """Compares the GPU's answers with the CPU's, and searches for the first node at fault."""
+    from ortrocm.session.verifier import Verifier
+
+    subject = "the model"
+
+    def on_step(step: str, done: int, most: int) -> None:
+        nonlocal subject
+        if done:
+            _bypass_cache()  # The parts would only fill the disk.
+            subject = (
+                f"a part of the model, to find the node at fault ({done} of at most {most - 1})"
+            )
+        child.say_busy(step)
+
+    _report_compiles(lambda: subject)
+    result = Verifier(model, None, None, None, {}, on_step).verify(None, shapes)
+    node = result.node and str(result.node)
+    yield {"verdict": result.verdict, "reason": result.reason, "node": node}
 
 
 def find_length(model: str, lengths: Sequence[int]) -> Facts:
@@ -97,6 +125,31 @@ def log_refusals(model: str) -> Facts:
     onnxruntime.set_default_logger_severity(0)
     session_type(model, require_gpu=False)
     yield {}
+
+
+@contextlib.contextmanager
+def _providers_own_error() -> Iterator[None]:
+    """The session would blame its turned-off fallback, which is the doctor's doing."""
+    try:
+        yield
+    except ProviderError as error:
+        raise error.__cause__ or error from None
+
+
+def _report_compiles(subject: Callable[[], str]) -> None:
+    """It goes by the sessions' own account, since a compile need not use this process's CPU."""
+
+    def watch() -> None:
+        compiling = False
+        while True:
+            time.sleep(_REPORT_SECONDS)
+            was_compiling = compiling
+            if compiling := any(entry.compiling for entry in registry.open_sessions().values()):
+                child.say_busy(f"MIGraphX is compiling {subject()}")
+            elif was_compiling:
+                child.say_busy(f"Running {subject()}")
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _bypass_cache() -> None:

@@ -23,6 +23,11 @@ def quote(text: str) -> str:
     return f"\"$(printf '{escaped.decode()}')\""
 
 
+def path(file: str) -> str:
+    """A file's name as an argument, which no command takes for a flag."""
+    return quote(f"./{file}" if file.startswith("-") else file)
+
+
 def search_path() -> list[str]:
     return list(filter(None, os.environ.get(SEARCH_PATH, "").split(":")))
 
