@@ -27,4 +27,10 @@ foreach(source ${sources})
 endforeach()
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
-install(TARGETS _native LIBRARY DESTINATION ortrocm)
+# It exports hipMalloc and its kin, so that the libraries which it loads bind to those.
+file(GLOB compiler_sources CONFIGURE_DEPENDS csrc/compiler/program/*.cpp)
+add_executable(ortrocm-compiler ${compiler_sources})
+set_target_properties(ortrocm-compiler PROPERTIES ENABLE_EXPORTS ON UNITY_BUILD ON)
+target_link_libraries(ortrocm-compiler PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+install(TARGETS _native ortrocm-compiler LIBRARY DESTINATION ortrocm RUNTIME DESTINATION ortrocm)

@@ -194,6 +194,8 @@ def package(session):
     session.install("--force-reinstall", f"git+{Path.cwd().as_uri()}")
     session.chdir(session.create_tmp())
     session.run("ortrocm", "devices")
+    (compiler,) = Path(session.virtualenv.location).glob("lib/*/*/ortrocm/ortrocm-compiler")
+    session.run(compiler, external=True, success_codes=[2])  # It refuses to be started by hand.
 
 
 @nox.session

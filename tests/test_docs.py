@@ -48,7 +48,9 @@ def test_the_reference_lists_what_a_class_adds(name, base):
     assert keywords | members <= names_in(section)
 
 
-@pytest.mark.parametrize("name", ["Device", "MemoryInfo", "MemoryUsage", "Plan", "Verification"])
+@pytest.mark.parametrize(
+    "name", ["CompileStats", "Device", "MemoryInfo", "MemoryUsage", "Plan", "Verification"]
+)
 def test_the_reference_lists_a_records_fields(name):
     fields = {field.name for field in dataclasses.fields(getattr(ortrocm, name))}
     assert {field for field in fields if not field.startswith("_")} <= names_in(line_of(name))

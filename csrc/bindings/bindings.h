@@ -13,6 +13,7 @@ void bind_query(py::module_& module);
 void bind_memory(py::module_& module);
 void bind_ledger(py::module_& module);
 void bind_hooks(py::module_& module);
+void bind_compiler(py::module_& module);
 void bind_leases(py::module_& module);
 void bind_background(py::module_& module);
 void bind_onnxruntime(py::module_& module);

@@ -33,6 +33,12 @@ void DeferredSignals::begin() {
   }
 }
 
+bool DeferredSignals::will_raise() const {
+  for (const Swap& swap : swaps_)
+    if (*swap.due && swap.handler.is(signal_function("default_int_handler"))) return true;
+  return raised_.has_value();
+}
+
 void DeferredSignals::deliver() {
   for (const Swap& swap : swaps_)
     if (signal_function("getsignal")(swap.number).is(swap.stand_in))

@@ -21,6 +21,9 @@ class DeferredSignals {
   // A handler whose signal is already pending does run here, but its exception waits.
   void begin();
 
+  // Whether the call is sure to end in an exception, as after Ctrl-C under Python's own handler.
+  bool will_raise() const;
+
   // Puts the handlers back and runs those that are due. Throws what one of them has raised.
   void end() {
     if (begun_) deliver();

@@ -15,7 +15,7 @@ using memory::Account, memory::Budget, memory::Call, memory::Gpu, memory::kUnlim
 
 // Raised in place of a call's result or error, when neither can be trusted.
 PyObject* untrusted = nullptr;
-// Raised in place of a call that would enter a provider from within itself.
+// Raised in place of a call that would enter a provider from within itself, or run a stale model.
 PyObject* reentered = nullptr;
 
 [[noreturn]] void raise_untrusted(const Call& call, py::object cause) {
@@ -53,6 +53,11 @@ py::object perform(Call& call, py::handle function, const py::tuple& arguments, 
     throw py::error_already_set();
   }
   if (!gpu.begin(call, hooks::current_call)) raise_untrusted(call, py::none());
+  if (call.kind == Call::kRun && call.model->stale) {
+    gpu.end(call, true, true);
+    PyErr_SetNone(reentered);
+    throw py::error_already_set();
+  }
   PyObject* returned;
   DeferredSignals signals;
   {

@@ -10,6 +10,7 @@
 #include <future>
 #include <thread>
 
+#include "../compiler/turn.h"
 #include "../hooks/current_call.h"
 #include "../hooks/kept_program.h"
 #include "../hooks/loaded_library.h"
@@ -58,8 +59,27 @@ struct Consultation {
     });
   }
 
-  void start_compile() {
-    start([&request = request] { return *(request.status = request.compile()); });
+  // False while another compile has the process's turn.
+  bool start_compile() {
+    compiler::Turn turn = compiler::take_turn();
+    if (!turn) return false;
+    start([&request = request, held = std::make_shared<compiler::Turn>(std::move(turn))] {
+      compiler::Turn until_compiled = std::move(*held);
+      return *(request.status = request.compile());
+    });
+    return true;
+  }
+
+  void fail(const std::string& reason) {
+    request.status = hooks::migraphx::kFailure;
+    memory::Lock lock;
+    if (!reason.empty()) request.call.model->failure_reason = reason;
+  }
+
+  // Leaves the program uncompiled. If the provider is told of success, it goes on loading.
+  void abandon(bool succeeding) {
+    request.status = succeeding ? hooks::migraphx::kSuccess : hooks::migraphx::kFailure;
+    request.call.model->stale = request.abandoned = true;
   }
 
   void start_save(std::string path) {
@@ -147,7 +167,9 @@ auto of_request(Read read) {
 }
 
 void bind_request(py::module_& module) {
-  py::class_<KeptProgram>(module, "KeptProgram");
+  py::class_<KeptProgram>(module, "KeptProgram")
+      .def("hold", &KeptProgram::hold, py::arg("lasting"))
+      .def_property_readonly("loaded", &KeptProgram::is_loaded);
   py::class_<Consultation> request(module, "MigraphxRequest");
   py::enum_<Request::Kind>(request, "Kind")
       .value("PARSE", Request::kParse)
@@ -181,7 +203,16 @@ void bind_request(py::module_& module) {
     memory::Lock lock;
     return r.call.refusal || r.call.model->failure;
   });
-  request.def("follow", [](Consultation& self, int64_t n) { self.request.program.ticket = n; })
+  property("failed", [](Request& r) { return r.status.value_or(0) != 0; });
+  property("interrupted", [](Request&) {
+    return DeferredSignals::current && DeferredSignals::current->will_raise();
+  });
+  request
+      .def("follow",
+           [](Consultation& self, int64_t ticket, bool uncalibrated) {
+             self.request.program.ticket = ticket;
+             self.request.program.uncalibrated = uncalibrated;
+           })
       .def("reuse", [](Consultation& self,
                        const KeptProgram& kept) { return kept.lend_to(self.request.program); })
       .def("keep",
@@ -189,7 +220,9 @@ void bind_request(py::module_& module) {
              return std::make_unique<KeptProgram>(self.request, host_bytes);
            })
       .def("allow", of_request([](Request& r) { r.allowed = true; }))
-      .def("fail", of_request([](Request& r) { r.status = hooks::migraphx::kFailure; }))
+      .def("fail", &Consultation::fail, py::arg("reason") = "")
+      .def("abandon", &Consultation::abandon, py::arg("succeeding"))
+      .def("make_model_stale", of_request([](Request& r) { r.call.model->stale = true; }))
       .def("start_load", &Consultation::start_load)
       .def("start_compile", &Consultation::start_compile)
       .def("start_save", &Consultation::start_save)

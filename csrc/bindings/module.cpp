@@ -6,6 +6,7 @@ PYBIND11_MODULE(_native, module) {
   ortrocm::bind_memory(module);
   ortrocm::bind_ledger(module);
   ortrocm::bind_hooks(module);
+  ortrocm::bind_compiler(module);
   ortrocm::bind_leases(module);
   ortrocm::bind_background(module);
   ortrocm::bind_onnxruntime(module);

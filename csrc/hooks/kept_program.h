@@ -5,16 +5,15 @@
 
 namespace ortrocm::hooks::migraphx {
 
-// Holds a compiled program among its GPU's spares, for as long as there is room.
+// Refers to a compiled program. After `hold`, that stays among its GPU's spares while there is
+// room.
 class KeptProgram {
  public:
   KeptProgram(const Request& compiled, uint64_t host_bytes)
       : model_(compiled.call.model),
         real_(compiled.program.real),
         steps_(compiled.program.steps),
-        cost_{compiled.call.program, host_bytes} {
-    use();
-  }
+        cost_{compiled.call.program, host_bytes} {}
   KeptProgram(const KeptProgram&) = delete;
 
   ~KeptProgram() {
@@ -22,6 +21,13 @@ class KeptProgram {
     memory::Lock lock;
     if ((real = real_.lock())) model_->gpu.supply.spares.remove(real);
   }
+
+  void hold(bool lasting) {
+    lasting_ = lasting;
+    use();
+  }
+
+  bool is_loaded() const { return !real_.expired(); }
 
   // Makes a program that is about to be parsed stand for this one. False if this one has given way.
   bool lend_to(Program& program) const {
@@ -33,7 +39,7 @@ class KeptProgram {
   std::shared_ptr<void> use() const {
     memory::Lock lock;
     auto real = real_.lock();
-    if (real) model_->gpu.supply.spares.touch(*model_->account, real, cost_);
+    if (real) model_->gpu.supply.spares.touch(*model_->account, real, cost_, lasting_);
     return real;
   }
 
@@ -41,6 +47,7 @@ class KeptProgram {
   std::weak_ptr<void> real_;
   Steps steps_;
   memory::Spares::Cost cost_;
+  bool lasting_ = false;
 };
 
 }  // namespace ortrocm::hooks::migraphx

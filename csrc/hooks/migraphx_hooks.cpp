@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstdarg>
+#include <thread>
 #include <unordered_map>
 
+#include "../compiler/turn.h"
 #include "../memory/lock.h"
 #include "current_call.h"
 #include "loaded_library.h"
@@ -31,6 +33,7 @@ template <auto hook>
 Function behind{};
 
 Function create_file_options{"file_options_create"}, destroy_file_options{"file_options_destroy"};
+Function create_program{"program_create"};
 Adviser adviser = nullptr;
 hip_api::GetDevice* get_device = nullptr;
 
@@ -59,9 +62,11 @@ Program* program_of(const void* handle) {
   return found == tokens.end() ? nullptr : found->second.get();
 }
 
-void* real_handle(void* handle) {
-  Program* program = program_of(handle);
-  return program ? program->real.get() : handle;
+template <class Work>
+int in_turn(Work work) {
+  compiler::Turn turn;
+  while (!(turn = compiler::take_turn())) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  return work();
 }
 
 Request new_request(Request::Kind kind) {
@@ -122,8 +127,10 @@ int set_backend_options(void* object, const char* format, ...) {
   std::unique_ptr<char, void (*)(void*)> owner(json, free);
   auto* real =
       reinterpret_cast<decltype(&set_backend_options)>(behind<set_backend_options>.address);
-  return record(real(object, "%s", json), object,
-                [&](Options& options) { options.settings["backend"] += json; });
+  return record(real(object, "%s", json), object, [&](Options& options) {
+    std::string& lines = options.settings["backend"];
+    lines += lines.empty() ? json : "\n" + std::string(json);
+  });
 }
 
 int destroy_program(void* handle) {
@@ -147,9 +154,10 @@ int parse(void** out, const char* data, size_t size, void* options) {
 
   auto program = std::make_unique<Program>(std::move(request.program));
   if (!program->real) {
-    void* parsed = nullptr;
-    if (int status = behind<parse>(&parsed, data, size, options)) return status;
-    program->real = owning(parsed);
+    auto& later = *(program->source = std::make_shared<Source>());
+    bool is_temporary = current_call->kind == memory::Call::kLoad;
+    later.content = is_temporary ? std::string_view(later.copy = request.content) : request.content;
+    later.options = request.options;
   }
   *out = program.get();
   Lock lock;
@@ -157,24 +165,68 @@ int parse(void** out, const char* data, size_t size, void* options) {
   return kSuccess;
 }
 
+// Gives new options for parsing all that was set on the provider's.
+int restore(void* options, const Options& recorded) {
+  int status = kSuccess;
+  for (const auto& [name, lengths] : recorded.shapes)
+    status |= behind<set_shape>(options, name.c_str(), lengths.data(), lengths.size());
+  if (!recorded.folder.empty()) status |= behind<set_folder>(options, recorded.folder.c_str());
+  for (const Function* setter : {&behind<set_number<0, size_t>>, &behind<set_number<0, int64_t>>,
+                                 &behind<set_number<1, int64_t>>})
+    if (auto found = recorded.settings.find(setter->name); found != recorded.settings.end())
+      status |= (*setter)(options, strtoull(found->second.c_str(), nullptr, 10));
+  return status;
+}
+
+// Takes the steps that have been put off.
+int parse_now(Program& program) {
+  if (program.real || !program.source) return kSuccess;
+  const Source& later = *program.source;
+  void *options = nullptr, *parsed = nullptr;
+  if (int status = behind<create_options<0>>(&options)) return status;
+  int status = restore(options, later.options);
+  if (!status) status = behind<parse>(&parsed, later.content.data(), later.content.size(), options);
+  behind<destroy_object<1>>(options);
+  if (status) return status;
+  auto real = owning(parsed);
+  for (const auto& quantise : later.quantisations)
+    if ((status = quantise(parsed))) return status;
+  program.real = real;
+  return kSuccess;
+}
+
+// Calls the function with MIGraphX's own handle for the provider's.
+template <class Use>
+int with_real(void* handle, Use use) {
+  Program* program = program_of(handle);
+  if (int status = program ? record_failure(parse_now(*program), Step::kCompile) : kSuccess)
+    return status;
+  return use(program ? program->real.get() : handle);
+}
+
+// The steps that take further arguments calibrate, for which MIGraphX compiles and runs a program.
 template <int Id, class... Rest>
 int quantize(void* handle, Rest... rest) {
   const Function& real = behind<quantize<Id, Rest...>>;
   Program* program = program_of(handle);
-  if (!program) return real(handle, rest...);
-  program->steps.push_back(real.name);
-  return program->compiled_by ? kSuccess : real(program->real.get(), rest...);
+  if (program) program->steps.push_back(real.name);
+  if (program && program->compiled_by) return kSuccess;
+  auto apply = [&](void* parsed) { return real(parsed, rest...); };
+  if constexpr (sizeof...(Rest) > 0) return in_turn([&] { return with_real(handle, apply); });
+  if (!program || program->real) return with_real(handle, apply);
+  program->source->quantisations.push_back(real);
+  return kSuccess;
 }
 
 int compile(void* handle, void* target, void* options) {
-  void* real = real_handle(handle);
-  auto compile_it = [=] { return behind<compile>(real, target, options); };
-  if (!current_call) return compile_it();
+  auto compile_real = [=](void* real) { return behind<compile>(real, target, options); };
+  if (!current_call) return in_turn([&] { return with_real(handle, compile_real); });
   current_call->changed_program = true;
   current_call->program = std::make_shared<uint64_t>();
   Request request = new_request(Request::kCompile);
   Program* program = program_of(handle);
-  if (program) request.program = *program;
+  if (program) program->uncalibrated = false, request.program = *program;
+  if (request.program.source) request.content = request.program.source->content;
   for (void* object : {target, options})
     for (const auto& [name, value] : options_of(object, request).settings)
       request.program.steps.push_back(name + "=" + value);
@@ -184,17 +236,33 @@ int compile(void* handle, void* target, void* options) {
   if (const auto& steps = request.program.compiled_by) {
     if (request.complete && *steps == request.program.steps) return kSuccess;
     fputs("ortrocm: the provider has changed its compile options within a session\n", stderr);
-    return kFailure;
+    return record_failure(kFailure, Step::kCompile);
   }
-  request.compile = compile_it;
+  request.compile = [&] {
+    int status = parse_now(request.program);
+    return status ? status : compile_real(program ? request.program.real.get() : handle);
+  };
   adviser(request);
-  if (program) program->real = request.program.real;
-  return request.status ? *request.status : compile_it();
+  int status = request.status ? *request.status : in_turn(request.compile);
+  if (program && (program->real = request.program.real)) program->source = nullptr;
+  return request.abandoned ? status : record_failure(status, Step::kCompile);
 }
 
 template <int Id, class... Rest>
 int use_program(void* out, void* handle, Rest... rest) {
-  return behind<use_program<Id, Rest...>>(out, real_handle(handle), rest...);
+  return with_real(
+      handle, [&](void* real) { return behind<use_program<Id, Rest...>>(out, real, rest...); });
+}
+
+// AMD's plugin asks between parsing and compiling, and uses the answer only to calibrate
+// (NodeComputeInfo::Compute, at a2ea3b2). Where it will not, an empty program's answer does.
+int parameter_shapes(void* out, void* handle) {
+  auto ask = [&](void* real) { return behind<parameter_shapes>(out, real); };
+  Program* program = program_of(handle);
+  void* empty = nullptr;
+  if (program && !program->real && program->uncalibrated && create_program(&empty) == kSuccess)
+    return ask(owning(empty).get());
+  return with_real(handle, ask);
 }
 
 bool is_allowed(Request::Kind kind) {
@@ -211,7 +279,7 @@ int load_file(void** out, const char* path, void* options) {
 
 int save_file(void* handle, const char* path, void* options) {
   if (!is_allowed(Request::kSave)) return kSuccess;
-  return behind<save_file>(real_handle(handle), path, options);
+  return with_real(handle, [&](void* real) { return behind<save_file>(real, path, options); });
 }
 
 template <class Work>
@@ -250,6 +318,7 @@ const std::vector<Hook>& all_hooks() {
   static const auto& all = *new std::vector<Hook>{
       {create_file_options, nullptr},
       {destroy_file_options, nullptr},
+      {create_program, nullptr},
       hook<create_target>("target_create"),
       hook<create_options<0>>("onnx_options_create"),
       hook<create_options<1>>("compile_options_create"),
@@ -267,8 +336,8 @@ const std::vector<Hook>& all_hooks() {
       hook<set_number<0, int8_t>>("compile_options_set_compile_mode"),
       hook<set_backend_options>("compile_options_set_advance_backend_options"),
       hook<destroy_program>("program_destroy"),
-      hook<use_program<0>>("program_get_parameter_shapes"),
-      hook<use_program<1>>("program_get_output_shapes"),
+      hook<parameter_shapes>("program_get_parameter_shapes"),
+      hook<use_program<0>>("program_get_output_shapes"),
       hook<Step::kRun, use_program<0, void*>>("program_run"),
       hook<Step::kRun, use_program<0, void*, void*, const char*>>("program_run_async"),
       hook<Step::kCompile, quantize<0>>("quantize_fp16"),
@@ -277,7 +346,7 @@ const std::vector<Hook>& all_hooks() {
       hook<Step::kCompile, quantize<1, void*, void*>>("quantize_fp8"),
       hook<load_file>("load"),
       hook<save_file>("save"),
-      hook<Step::kCompile, compile>("program_compile"),
+      hook<compile>("program_compile"),
       hook<Step::kCompile, parse>("parse_onnx_buffer"),
   };
   return all;

@@ -2,7 +2,7 @@
 //
 // The hooks write down all that a program is made from, and ask an adviser what to do whenever one
 // is parsed or compiled. The provider's handle of a program is then a token of ours, which can
-// stand for the program that it parsed, one from a file, or one that was kept.
+// stand for a program from a file, one that was kept, or one that is parsed only when it is needed.
 #pragma once
 
 #include <functional>
@@ -30,8 +30,18 @@ struct Options {
 // What is done to a program after it is parsed, in order: quantisation, target, compile options.
 using Steps = std::vector<std::string>;
 
+// What it takes to parse and quantise a program later. Another process mostly does that instead.
+struct Source {
+  std::string_view content;
+  std::string copy;  // holds the content if the provider's own buffer is a temporary
+  Options options;
+  std::vector<std::function<int(void*)>> quantisations;
+};
+
 struct Program {
-  std::shared_ptr<void> real;
+  std::shared_ptr<void> real;      // null until it is parsed or loaded
+  std::shared_ptr<Source> source;  // until it is compiled
+  bool uncalibrated = false;       // the adviser knows that no int8 or fp8 step will come
   int64_t ticket = 0;  // the adviser's name for it; with 0, the provider has MIGraphX's own handle
   Steps steps;
   std::optional<Steps> compiled_by;  // if it is a kept one, on which no step is taken again
@@ -48,13 +58,16 @@ struct Request {
   Program program = {};
 
   // kParse: the adviser may give the program a ticket, and then a kept one to stand for.
+  // kCompile has the content too, if the program has a ticket.
   std::string_view content = {};
   Options options = {};
 
   // kCompile: the adviser may take these steps. If it leaves no status, the program is compiled.
   // The thread that takes them must be in `call`, and have `device` as its current GPU.
+  // `compile` needs the process's turn.
   std::function<int()> compile = {};
   std::optional<int> status = {};
+  bool abandoned = false;  // its caller has stopped waiting, so a failure is not MIGraphX's
   int load(const std::string& path);
   int save(const std::string& path) const;
 

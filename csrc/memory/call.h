@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -36,6 +37,9 @@ struct Model {
 
   std::optional<Step> failed_step = {};  // until the call that it has ended reports it
   std::string failure_reason = {};       // in MIGraphX's own words, for as long
+
+  // Its provider holds a program that was never compiled, so no further run may start on it.
+  std::atomic<bool> stale = false;
 
   uint64_t weights = 0;
   bool has_weights_on_host = false;  // that ONNX Runtime takes to be on the GPU

@@ -28,10 +28,11 @@ class Spares {
     uint64_t host = kUnlimited;
   } allowance;
 
-  // Adds the object, or makes it the most recently used.
-  void touch(const Account& account, const Object& object, Cost cost) {
+  // Adds the object, or makes it the most recently used. A `lasting` one is known to be wanted, so
+  // it outlasts trimming and the allowance, and gives way only to a request that would be refused.
+  void touch(const Account& account, const Object& object, Cost cost, bool lasting) {
     remove(object);
-    spares_.push_back({&account, object, std::move(cost)});
+    spares_.push_back({&account, object, std::move(cost), lasting});
   }
 
   void remove(const Object& object) {
@@ -41,9 +42,10 @@ class Spares {
   bool any() const { return !spares_.empty(); }
 
   // The least recently used one that nobody else holds, or null. With an account, only its own.
-  Object take(const Account* only) {
+  Object take(const Account* only, bool lasting) {
     for (auto spare = spares_.begin(); spare != spares_.end(); ++spare) {
       if ((only && spare->account != only) || spare->in_use()) continue;
+      if (spare->lasting != lasting) continue;
       Object object = std::move(spare->object);
       spares_.erase(spare);
       return object;
@@ -56,13 +58,13 @@ class Spares {
   std::vector<Object> take_excess(uint64_t free, bool process_has_limit) {
     auto of_share = [&](const Spare& spare) {
       bool has_limit = process_has_limit || spare.account->budget.limit != kUnlimited;
-      return has_limit || spare.in_use() ? 0 : *spare.cost.gpu;
+      return has_limit || spare.in_use() || spare.lasting ? 0 : *spare.cost.gpu;
     };
     for (const Spare& spare : spares_) free += of_share(spare);
     uint64_t gpu = free * allowance.share_of_free, host = allowance.host;
     std::vector<Object> excess;
     for (auto spare = spares_.rbegin(); spare != spares_.rend(); ++spare) {
-      if (spare->in_use()) continue;
+      if (spare->in_use() || spare->lasting) continue;
       if (of_share(*spare) <= gpu && spare->cost.host <= host)
         gpu -= of_share(*spare), host -= spare->cost.host;
       else
@@ -77,6 +79,7 @@ class Spares {
     const Account* account;
     Object object;
     Cost cost;
+    bool lasting;
 
     bool in_use() const { return object.use_count() > 1; }
   };

@@ -30,7 +30,7 @@ Grant Supply::book(Lock& lock, const Call& call, uint64_t size,
       if (std::exchange(idle_may_go, false))
         give_back(lock, of_headroom, nullptr, size, call.steady_since());
       else
-        spares_may_go = drop_spare(lock, nullptr);
+        spares_may_go = drop_spare(lock, nullptr, false);
       continue;
     }
     int status = missing ? hip_api::kOutOfMemory : lock.released(allocate);
@@ -197,8 +197,9 @@ void Supply::give_back_resting(Lock& lock) {
   release(lock, chosen);
 }
 
-bool Supply::drop_spare(Lock& lock, const Account* only) {
-  auto spare = spares.take(only);
+bool Supply::drop_spare(Lock& lock, const Account* only, bool even_lasting) {
+  auto spare = spares.take(only, false);
+  if (!spare && even_lasting) spare = spares.take(only, true);
   if (!spare) return false;
   lock.released([&] { driver_.blocking([&] { spare.reset(); }); });
   return true;

@@ -27,6 +27,7 @@ except ImportError as _error:
     )
     _import_failure.__cause__ = _error
 else:
+    from ortrocm.compiling.stats import CompileStats
     from ortrocm.hardware.discovery import devices
     from ortrocm.hardware.memory import MemoryInfo, memory_info
     from ortrocm.memory.plan import MemoryUsage, Plan
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from ortrocm.session.inference_session import InferenceSession
 
 __all__ = [
+    "CompileStats",
     "CpuFallbackWarning",
     "Device",
     "InferenceSession",

@@ -46,6 +46,10 @@ _MODEL_COUNTERS = {
     "model_shortages": "Times that it was refused memory, even if a second try succeeded.",
     "model_unloads": "Times that it was unloaded.",
     "model_compiles": "Times that MIGraphX compiled it.",
+    "model_compile_seconds": "The length of those compiles that have ended.",
+    "model_cache_loads": "Programs of it that were read from the compile cache.",
+    "model_padded_runs": "Runs that the program of another shape served.",
+    "model_cpu_runs": "Runs that the CPU answered while their program was not ready.",
 }
 _COUNTERS = {
     "out_of_memory_errors": ("OutOfMemoryErrors in this process.", out_of_memory.raised),
@@ -122,6 +126,10 @@ def _model_samples() -> Iterator[_Sample]:
             "model_shortages": row.shortages,
             "model_unloads": row.unloads,
             "model_compiles": row.compiles,
+            "model_compile_seconds": row.compile_milliseconds and row.compile_milliseconds / 1000,
+            "model_cache_loads": row.loads,
+            "model_padded_runs": row.padded_runs,
+            "model_cpu_runs": row.cpu_runs,
         }
         yield from ((name, labels, value) for name, value in values.items() if value is not None)
 

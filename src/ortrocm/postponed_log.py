@@ -19,11 +19,18 @@ pending = collections.deque()
 
 class _Postponing(logging.LoggerAdapter):  # type: ignore[type-arg]
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
-        has_greenlets = "gevent" in sys.modules or "eventlet" in sys.modules
-        if _native.works_for_another_thread() or (has_greenlets and _native.is_in_provider()):
+        if _must_wait():
             pending.append((self.logger, level, msg, args))
         else:
             self.logger.log(level, msg, *args, **kwargs)
+
+
+def has_greenlets() -> bool:
+    return "gevent" in sys.modules or "eventlet" in sys.modules
+
+
+def _must_wait() -> bool:
+    return _native.works_for_another_thread() or (has_greenlets() and _native.is_in_provider())
 
 
 def get_logger(name: str) -> _Postponing:
@@ -32,6 +39,6 @@ def get_logger(name: str) -> _Postponing:
 
 def flush() -> None:
     with contextlib.suppress(IndexError):
-        while True:
+        while pending and not _must_wait():
             logger, level, message, arguments = pending.popleft()
             logger.log(level, message, *arguments)

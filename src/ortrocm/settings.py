@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 OWN_ALLOCATOR, STOCK_ALLOCATOR = ALLOCATORS = ("ortrocm", "onnxruntime")
+WHILE_COMPILING = ("wait", "cpu")
 LIMIT_OPTIONS = ("gpu_mem_limit", "migraphx_mem_limit")
 # What ONNX Runtime takes, and reports, for "no limit".
 _UNLIMITED_OPTION_VALUES = ("0", str(2**64 - 1))
@@ -48,6 +49,7 @@ class Keywords:
     unload_after: object = None
     name: object = None
     verify: object = None
+    while_compiling: object = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Settings:
     unload_after: float  # infinite for never
     name: str | None
     verify: bool | None  # None for on MIGraphX alone
+    cpu_while_compiling: bool
 
     @property
     def auto_device(self) -> bool:
@@ -113,6 +116,7 @@ def session_settings(keywords: Keywords, options: Mapping[str, str]) -> Settings
         unload_after=_seconds("unload_after", keywords.unload_after, default=math.inf),
         name=_name(keywords.name),
         verify=_switch("verify", keywords.verify, default=None),
+        cpu_while_compiling=_while_compiling(keywords.while_compiling) == "cpu",
     )
 
 
@@ -171,6 +175,14 @@ def _allocator(setting: str, value: object) -> str:
             f'{setting}={value!r} names no allocator. Write "ortrocm" or "onnxruntime".'
         )
     return name
+
+
+def _while_compiling(keyword: object) -> str:
+    setting, value = _first("while_compiling", keyword, {}, ())
+    word = "wait" if value is None else unquoted(str(value)).lower()
+    if word not in WHILE_COMPILING:
+        raise ValueError(f'{setting}={value!r} is neither "wait" nor "cpu".')
+    return word
 
 
 def _seconds(name: str, keyword: object, *, default: float) -> float:

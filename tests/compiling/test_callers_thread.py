@@ -127,7 +127,7 @@ def test_descriptors_stay_flat_under_gevent():
         from tests.compiling.support import *
         from tests.support import open_descriptors
         running = session(times(2))
-        for counts in (range(1, 4), range(4, 10)):
+        for counts in (range(1, 4), range(4, 40)):
             jobs = [gevent.spawn(check, running, 2, rows(n)) for n in counts]
             gevent.joinall(jobs, raise_error=True)
             gevent.sleep(0.01)

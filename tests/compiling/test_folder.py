@@ -151,7 +151,7 @@ def test_a_full_disk_or_an_unusable_folder_costs_a_compile(tmp_path, caplog, mon
     (tmp_path / "closed").mkdir(0o500)
     large, feed = times(2, width=1024), rows(1, 1024)
     for folder, reason in (
-        ("/dev/shm/cache", "is the disk full?"),
+        ("/dev/shm/cache", "No space left on device"),
         (tmp_path / "file" / "cache", "Not a directory"),
         (tmp_path / "closed", "Permission denied"),
     ):
@@ -289,8 +289,10 @@ def test_the_files_of_an_ep_context_model_pass(tmp_path):
     def allowed(source, options):
         calls = []
         given = {"cache_dir": str(tmp_path)}
-        cache = compile_cache.for_session((), given, ModelSource(source, options))
-        programs = cache.serve(object(), guarded=True)
+        cache = compile_cache.for_session(
+            (), given, ModelSource(source, options), SimpleNamespace(guarded=True)
+        )
+        programs = cache.serve(object())
         for call in ("load", "save"):
             getattr(programs, call)(SimpleNamespace(allow=functools.partial(calls.append, call)))
         return calls

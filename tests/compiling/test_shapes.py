@@ -165,12 +165,11 @@ def test_a_session_is_told_of_many_shapes_and_of_a_long_compile(
 
     monkeypatch.setattr(compiler, "LONG_COMPILE", 0)
     (path := tmp_path / "100%s.onnx").write_bytes(times(3, batch=4))
-    with slow_compiles(tmp_path) as gate:
+    with slow_compiles(tmp_path):
 
         def interrupt():
             wait_for(lambda: caplog.records)
             os.kill(os.getpid(), signal.SIGINT)
-            gate.unlink()
 
         (other := threading.Thread(target=interrupt)).start()
         with pytest.raises(KeyboardInterrupt):
@@ -179,7 +178,6 @@ def test_a_session_is_told_of_many_shapes_and_of_a_long_compile(
     assert warnings_in(caplog) == [
         f"MIGraphX is compiling {path} for x=4x8. That can take minutes."
     ]
-    assert start(path, 3) == LOADED  # Ctrl-C has not wasted the compile
     assert threading.enumerate() == [threading.main_thread()]
 
     driver.compile_error = 1

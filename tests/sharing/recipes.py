@@ -7,8 +7,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 _HEADING_OR_BLOCK = re.compile(r"^#+ ([^\n]*)$|^```(\w+)\n(.*?)^```$", re.M | re.S)
 
 
-def recipes():
-    for page in ("multi-gpu.md", "metrics.md"):
+def recipes(pages=("multi-gpu.md", "metrics.md")):
+    for page in pages:
         for match in _HEADING_OR_BLOCK.finditer((DOCS / page).read_text()):
             if match[1]:
                 heading = match[1]

@@ -44,7 +44,9 @@ def execute(arguments: argparse.Namespace) -> int:
     keywords["verify"] = False  # a pass on made-up inputs would not be stored
     with bench.runtime_errors(), killed_by_ctrl_c(), contextlib.ExitStack() as stack:
         with _progress("Loading the model"):
-            session = stack.enter_context(session_type(arguments.model, **keywords))
+            session = stack.enter_context(
+                session_type(arguments.model, while_compiling="wait", **keywords)
+            )
         compiler = _compiler_of(session)
         for shapes in runs:  # a mistake in the last one should not cost the minutes of the others
             make_feed(shapes, session.get_inputs())

@@ -36,6 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="list CUDA, for libraries that know nothing else; this also puts on the GPU "
         "models that a program keeps off AMD's provider on purpose",
     )
+    parser.add_argument(
+        "--while-compiling",
+        choices=settings.WHILE_COMPILING,
+        help="whether a run waits for MIGraphX to compile its shape, or is answered by the CPU",
+    )
     parser.add_argument("--verbose", action="store_true", help="print each session's plan")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
@@ -50,6 +55,8 @@ def execute(arguments: argparse.Namespace) -> int:
         os.environ["ORTROCM_MEMORY_LIMIT"] = arguments.memory_limit
     if arguments.require_gpu:
         os.environ["ORTROCM_REQUIRE_GPU"] = "1"
+    if arguments.while_compiling:
+        os.environ["ORTROCM_WHILE_COMPILING"] = arguments.while_compiling
     wanted = settings.session_settings(settings.Keywords(), {})
     if setting := settings.cpu_setting(arguments.device):
         if wanted.require_gpu:

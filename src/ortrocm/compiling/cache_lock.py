@@ -9,22 +9,26 @@ import contextlib
 import fcntl
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 PATIENCE = 30  # seconds without a sign of life
-_POLL = 0.02
+_SIGN_EVERY = 0.05
 
 
 class CompileLock:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file: int | None = None
-        self._held = False
+        self._held, self._last_sign = False, 0.0
 
-    def take_or_wait(
-        self, while_waiting: Callable[[], None], sleep: Callable[[float], None]
-    ) -> None:
+    @classmethod
+    def never_taken(cls) -> "CompileLock":
+        """For a compile whose program goes to no folder."""
+        return cls(Path(os.devnull))
+
+    def waiting(self) -> Iterator[None]:
+        """Yields until the lock is taken, or there is no more point in waiting for it."""
         sign, deadline = None, 0.0
         while not self.take_if_free():
             assert self._file is not None
@@ -34,8 +38,7 @@ class CompileLock:
                 deadline = time.monotonic() + PATIENCE
             elif time.monotonic() > deadline:
                 return
-            while_waiting()
-            sleep(_POLL)
+            yield
 
     def take_if_free(self) -> bool:
         if self._file is None:
@@ -50,9 +53,15 @@ class CompileLock:
         return self._held
 
     def show_life(self) -> None:
-        if self._held and self._file is not None:
+        now = time.monotonic()
+        if self._held and self._file is not None and now > self._last_sign + _SIGN_EVERY:
+            self._last_sign = now
             with contextlib.suppress(OSError):
                 os.utime(self._file)
+
+    def hand_on(self) -> None:
+        """The file is to stay, so that only one of those who wait takes over."""
+        self._held = False
 
     def _is_current(self) -> bool:
         assert self._file is not None

@@ -17,10 +17,15 @@ from ortrocm import _native, settings
 from ortrocm._native import MigraphxRequest
 from ortrocm.compiling import cache_key
 from ortrocm.compiling.cache_key import FileState, Piece, Pieces, Uncacheable, Variant
-from ortrocm.compiling.compiler import Compiler, Job
+from ortrocm.compiling.compiler import Compiler
+from ortrocm.compiling.elsewhere import Elsewhere
+from ortrocm.compiling.forecast import Forecast
+from ortrocm.compiling.job import Job
 from ortrocm.compiling.passes import Passes
+from ortrocm.compiling.waiting import Left
 from ortrocm.hardware import hip, libraries
 from ortrocm.memory import host
+from ortrocm.memory.account import SessionAccount
 
 # For each piece. Programs cannot share weights, so each one holds a copy of them.
 MOST_KEPT = 8
@@ -51,13 +56,24 @@ class Source(Protocol):
 
 
 class SessionCache:
-    def __init__(self, stems: tuple[str, ...], wanted: settings.CacheSettings, source: Source):
-        self._stems, self._source = stems, source
+    def __init__(
+        self,
+        stems: tuple[str, ...],
+        options: Mapping[str, str],
+        source: Source,
+        account: SessionAccount,
+    ) -> None:
+        self._stems, self.source, self._guarded = stems, source, account.guarded
+        wanted = settings.cache_settings(options)
         # A program holds its weights, so those from memory go only to a folder that the user named.
         may_store = wanted.named or not source.has_weights_from_memory()
         self.compiler = Compiler(wanted, source.label, may_store)
+        self.elsewhere = Elsewhere(self.compiler, account)
+        self.forecast = Forecast(options)
+        self.warmed: set[Variant] = set()
+        self.postpones = False  # Whether a load that has left its wait is to succeed all the same.
 
-    def serve(self, memory: _native.ModelMemory, *, guarded: bool) -> "Programs":
+    def serve(self, memory: _native.ModelMemory) -> "Programs":
         """Call it before the model is loaded, and keep the result for as long as the model."""
         paths = tuple(path for stem in self._stems for path in libraries.loaded(stem))
         with _hooking:
@@ -66,25 +82,27 @@ class SessionCache:
                 _unknown_calls[path] = [name for name in missed if not _HARMLESS.match(name)]
                 for library in libraries.loaded("libmigraphx_c"):
                     _native.note_migraphx_reasons(library)
-        programs = Programs(self.compiler, self._source, paths, memory, may_keep=guarded)
+        self.elsewhere.callers = paths
+        programs = Programs(self, paths, memory, may_keep=self._guarded)
         _programs[id(memory)] = programs
         return programs
 
 
 def for_session(
-    stems: tuple[str, ...], options: Mapping[str, str], source: Source
+    stems: tuple[str, ...], options: Mapping[str, str], source: Source, account: SessionAccount
 ) -> SessionCache | None:
     """`stems` begin the names of the libraries that call MIGraphX. `options` are the provider's."""
-    wanted = settings.cache_settings(options)
-    if not wanted.folder and not settings.guard_enabled():
+    if not settings.cache_settings(options).folder and not settings.guard_enabled():
         return None  # the way to have nothing hooked at all
-    return SessionCache(stems, wanted, source)
+    return SessionCache(stems, options, source, account)
 
 
 @dataclass(frozen=True)
 class _Parsed:
     piece: Piece
     variant: Variant
+    folder: str
+    shaped: frozenset[str]
     file_states: list[FileState]
 
 
@@ -93,22 +111,26 @@ class Programs:
 
     def __init__(
         self,
-        compiler: Compiler,
-        source: Source,
+        session: SessionCache,
         paths: tuple[str, ...],
         memory: _native.ModelMemory,
         *,
         may_keep: bool,
     ) -> None:
-        self._compiler, self._source, self._paths = compiler, source, paths
+        self._session, self._paths = session, paths
+        self._compiler, self._source = session.compiler, session.source
+        self.patience = self._compiler.patience
         self._memory = memory  # so that its id stays its own
-        self._may_keep = may_keep and not compiler.settings.recompile
+        self._may_keep = may_keep and not self._compiler.settings.recompile
         self._pieces, self._tickets = Pieces(), itertools.count(1)
         self._parsed: dict[int, _Parsed] = {}  # by ticket, until they are compiled
         self._seen: set[Variant] = set()
         self._kept: dict[Variant, _native.KeptProgram] = {}  # the least recently used first
         self._keys: dict[Variant, str] = {}
         self._current: dict[str | None, Variant | None] = {}  # by piece; None for an unknown one
+        self._latest: dict[str, tuple[Variant, _native.KeptProgram]] = {}  # by piece, kept or not
+        # The provider's own buffer for the piece that it parsed last. Read it only under a lease.
+        self.content: memoryview | None = None
 
     def passes(self) -> Passes:
         """Those of the programs that the provider has now."""
@@ -117,7 +139,19 @@ class Programs:
         ]
         return Passes(self._compiler.settings, tuple(sorted(keys))) if all(keys) else Passes()
 
+    def loaded(self) -> set[Variant]:
+        """Those that are on the GPU now, of the programs that have a key."""
+        known = *self._kept.copy().items(), *self._latest.copy().values()
+        return {variant for variant, program in known if program.loaded}
+
+    def keep_warm(self) -> None:
+        """Keeps the programs that the provider has now. Call it within a run's turn."""
+        for variant, program in self._latest.values():
+            self._session.warmed.add(variant)
+            self._keep(variant, program)
+
     def parse(self, request: MigraphxRequest) -> None:
+        forecast = self._session.forecast
         try:
             if unknown := [name for path in self._paths for name in _unknown_calls[path]]:
                 raise Uncacheable(f"the provider calls {unknown[0]}, which ortrocm cannot follow")
@@ -125,45 +159,69 @@ class Programs:
             piece = self._pieces.find(request)
             variant, ticket = Variant.of(piece, request), next(self._tickets)
             self._current[variant.piece] = variant
+            forecast.note_piece(piece)
+            self.content = None if request.loading else request.content
             if (kept := self._kept.pop(variant, None)) and request.reuse(kept):
-                self._kept[variant] = kept
+                self._kept[variant], self._latest[piece.digest] = kept, (variant, kept)
                 self._limit_kept(piece)
             else:
-                self._parsed[ticket] = _Parsed(piece, variant, piece.file_states())
-            request.follow(ticket)
+                shaped = frozenset(name.decode(errors="surrogateescape") for name in request.shapes)
+                parsed = _Parsed(piece, variant, request.folder, shaped, piece.file_states())
+                self._parsed[ticket] = parsed
+            request.follow(ticket, forecast.knows_the_steps)
         except Uncacheable as reason:
             self._current[None] = None
-            self._compiler.leave_out(str(reason))
+            self._leave_out(reason)
 
     def compile(self, request: MigraphxRequest) -> None:
+        try:
+            self._compile(request)
+        except Left:
+            request.abandon(succeeding=request.loading and self._session.postpones)
+        # Another thread may have its turn before the owner has heard of the failure.
+        if request.failed and not request.ran_short and self.patience.can_reload():
+            request.make_model_stale()
+
+    def _compile(self, request: MigraphxRequest) -> None:
         if not (parsed := self._parsed.pop(request.ticket, None)):
             self._compiler.compile(request, None)
             return
-        variant = parsed.variant
+        variant, piece = parsed.variant, parsed.piece
         self._keys.pop(variant, None)
+        self._latest.pop(piece.digest, None)
         try:
             ingredients = variant.ingredients(request, self._paths, self._compiler.settings)
         except Uncacheable as reason:
-            self._compiler.leave_out(str(reason))
+            self._leave_out(reason)
             self._compiler.compile(request, variant)
             return
-
-        def confirm() -> None:
-            parsed.piece.confirm_files(parsed.file_states)
-            cache_key.variables()
+        job = Job(ingredients, piece, parsed.folder, parsed.shaped, parsed.file_states)
+        self._session.forecast.note_job(job)
 
         # A shape is worth another copy of the weights once it has come back, or if the disk must
         # not have its program.
-        keep = self._may_keep and (variant in self._seen or not self._compiler.may_store)
+        warmed = self._session.warmed
+        keep = variant in self._seen or variant in warmed or not self._compiler.may_store
         if keep:
-            for other in [v for v in self._kept if v.piece == variant.piece][: 1 - MOST_KEPT]:
+            others = [v for v in self._kept if v.piece == variant.piece and v not in warmed]
+            for other in others[: 1 - MOST_KEPT]:
                 del self._kept[other]
-        self._limit_kept(parsed.piece)
-        if self._compiler.obtain(request, job := Job(ingredients, confirm)):
+        self._limit_kept(piece)
+        if self._session.elsewhere.obtain(request, job):
             self._seen.add(variant)
             self._keys[variant] = job.key
+            self._latest[piece.digest] = variant, (program := request.keep(piece.size))
             if keep:
-                self._kept[variant] = request.keep(parsed.piece.size)
+                self._keep(variant, program)
+
+    def _keep(self, variant: Variant, program: _native.KeptProgram) -> None:
+        if self._may_keep:
+            program.hold(lasting=variant in self._session.warmed)
+            self._kept[variant] = program
+
+    def _leave_out(self, reason: Uncacheable) -> None:
+        self._session.forecast.give_up()
+        self._compiler.leave_out(str(reason))
 
     def _limit_kept(self, piece: Piece) -> None:
         """Each program has its weights on the host too, and the one to come needs room there."""

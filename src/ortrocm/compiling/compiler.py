@@ -1,19 +1,24 @@
-"""Gets a session's programs from the cache on disk, or else has MIGraphX compile them."""
+"""Loads a session's programs from the cache on disk, compiles them in place, and stores them."""
 
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from ortrocm import postponed_log
 from ortrocm._native import MigraphxRequest
-from ortrocm.compiling import misses
+from ortrocm.compiling import misses, waiting
 from ortrocm.compiling.cache_folder import CacheFolder, Damaged, Label, open_folder
-from ortrocm.compiling.cache_key import Ingredients, Shapes, Uncacheable, Variant, format_shapes
+from ortrocm.compiling.cache_key import Shapes, Uncacheable, Variant, format_shapes
+from ortrocm.compiling.cache_lock import CompileLock
+from ortrocm.compiling.job import Job
+from ortrocm.compiling.stats import Compiles
 from ortrocm.settings import CacheSettings
 
 log = postponed_log.get_logger(__name__)
+T = TypeVar("T")
 
 LONG_COMPILE = 5.0  # seconds
 MANY_SHAPES = 10
@@ -29,40 +34,21 @@ _NOR_BY_THE_PROVIDER = (
 _warned: set[str] = set()
 
 
-class _Unloadable(Exception):
-    """An entry is as it was written, and MIGraphX fails to load it."""
+class Unloadable(Exception):
+    """A file is as it was written, and MIGraphX fails to load it."""
+
+
+@dataclass
+class Compiling:
+    """A compile that is under way."""
+
+    notice: Callable[[], None]
+    succeeded: bool = False
+    counts: bool = True  # It does not if a child gives up, and the compile is made again in place.
 
 
 def _nothing() -> None:
     pass
-
-
-@dataclass
-class Compiles:
-    """What a session has spent on programs, through all its reloads."""
-
-    count: int = 0
-    running: int = 0  # those of them that have not ended
-    seconds: float = 0
-    loads: int = 0  # from the cache on disk
-    load_seconds: float = 0
-    not_stored: str | None = None  # why a program was left out of the cache, if any was
-
-
-@dataclass(frozen=True)
-class Job:
-    """A program whose key is whole."""
-
-    ingredients: Ingredients
-    confirm: Callable[[], None]  # raises Uncacheable if the key has not stayed true
-
-    @property
-    def key(self) -> str:
-        return self.ingredients.key
-
-    @property
-    def variant(self) -> Variant:
-        return self.ingredients.variant
 
 
 @dataclass
@@ -71,47 +57,68 @@ class Compiler:
     model: str
     may_store: bool = True  # it may always load what others have stored
     compiles: Compiles = field(default_factory=Compiles)
+    patience: waiting.Patience = field(default_factory=waiting.Patience)
     warns_of_many_shapes: bool = True
-    publish: Callable[[int], object] | None = None  # is told the count as each compile begins
     _shapes: dict[str, set[Shapes]] = field(default_factory=lambda: defaultdict(set))  # by piece
+    _paid_for: int = 0  # Compiles that were counted for a child that then gave up.
 
-    def obtain(self, request: MigraphxRequest, job: Job) -> bool:
+    def is_cached(self, job: Job) -> bool:
+        if not self.settings.folder or self.settings.recompile:
+            return False
+        with contextlib.suppress(OSError), open_folder(self.settings, create=False) as folder:
+            return folder.has(job.key)
+        return False
+
+    def load_cached(self, request: MigraphxRequest, job: Job) -> bool | None:
+        """Whether it is loaded, or there was no memory for it. None if it has to be compiled."""
+        job.replaces_entry = self.settings.recompile
+        if self.settings.recompile or not (self.settings.folder and job.uses_cache):
+            return None
+        try:
+            with open_folder(self.settings) as folder:
+                try:
+                    return self._load_entry(request, job, folder)
+                except Damaged as reason:
+                    job.replaces_entry, named = True, self.describe(job.variant)
+                    _warn_once(f"The cached program of {named} is damaged: {reason}.")
+                except Unloadable:
+                    job.uses_cache = self._is_worth_storing_again(job, folder)
+                    job.second_try = True
+        except OSError as error:
+            self._folder_failed(job, error)
+        return None
+
+    def load(self, request: MigraphxRequest, path: str) -> bool:
+        """False if there was no memory for the program."""
+        request.start_load(path)
+        if _wait(request):
+            return True
+        if not request.ran_short:
+            raise Unloadable
+        request.fail()  # the file is good, and a compile would not fit either
+        return False
+
+    def compile_and_store(self, request: MigraphxRequest, job: Job) -> bool:
         """Whether the request now has the very program that the key names."""
         with contextlib.ExitStack() as stack:
-            folder, show_life, second_try = None, _nothing, False
-            try:
-                if self.settings.folder:
-                    folder = stack.enter_context(open_folder(self.settings))
-                    try:
-                        if (loaded := self._load(request, job, folder)) is not None:
-                            return loaded
-                    except _Unloadable:
-                        second_try = True
-                        folder = folder if self._is_worth_storing_again(job, folder) else None
-                if folder and self.may_store:
-                    lock = stack.enter_context(folder.lock(job.key))
-                    notice = self._notice("Another process is compiling", job.variant)
-                    lock.take_or_wait(notice, request.sleep)
-                    show_life = lock.show_life
-                    with contextlib.suppress(_Unloadable):
-                        if (loaded := self._load(request, job, folder)) is not None:
-                            return loaded
-            except OSError as error:
-                folder = None
-                self._folder_failed(error)
-            if folder and (near := misses.explain(folder, job.ingredients)):
-                log.info("The cache lacks %s. It has it for %s", self._describe(job.variant), near)
-            if not self.compile(request, job.variant, show_life):
+            folder, lock = self._finish(request, self.lock_entry(job, stack))
+            is_hopeless = job.second_try or job.replaces_entry
+            if not is_hopeless and (loaded := self.load_cached(request, job)) is not None:
+                return loaded
+            self.explain_miss(job, folder)
+            if not self.compile(request, job.variant, lock.show_life):
                 return False
             try:
                 job.confirm()
             except Uncacheable as reason:
                 self.leave_out(str(reason))
                 return False
-            if folder and self.may_store:
-                self._store(request, job, folder, show_life, second_try)
-            elif folder:
-                self.leave_out(_FROM_MEMORY)
+
+            def save(path: str) -> bool:
+                request.start_save(path)
+                return _wait(request, lock.show_life)
+
+            self.store(job, folder, save)
             return True
 
     def compile(
@@ -120,24 +127,76 @@ class Compiler:
         variant: Variant | None,
         show_life: Callable[[], None] = _nothing,
     ) -> bool:
-        """Whether the program is sound."""
-        log.debug("Compiling %s", self._describe(variant))
-        start = time.perf_counter()
-        self.compiles.count += 1
-        if self.publish:
-            self.publish(self.compiles.count)
-        self.compiles.running += 1
+        """Compiles in place. Returns whether the program is sound."""
+
+        def take_turn() -> Generator[None, None, None]:
+            notice = self.notice("Another compile must end before that of", variant)
+            while not request.start_compile():
+                notice()
+                show_life()
+                yield
+
+        self._finish(request, take_turn())
+        with self.counting(variant) as compiling:
+            compiling.succeeded = _wait(request, show_life, compiling.notice)
+        return compiling.succeeded and not request.ran_short
+
+    def lock_entry(
+        self, job: Job, stack: contextlib.ExitStack
+    ) -> Generator[None, None, tuple[CacheFolder | None, CompileLock]]:
+        """Yields for as long as another process compiles it. `stack` then holds both results."""
         try:
-            request.start_compile()
-            succeeded = _wait(request, show_life, self._notice("MIGraphX is compiling", variant))
+            if self.settings.folder and job.uses_cache:
+                folder = stack.enter_context(open_folder(self.settings))
+                lock = stack.enter_context(folder.lock(job.key))
+                notice = self.notice("Another process is compiling", job.variant)
+                for _ in lock.waiting() if self.may_store else ():
+                    notice()
+                    yield
+                return folder, lock
+        except OSError as error:
+            self._folder_failed(job, error)
+        return None, CompileLock.never_taken()
+
+    @contextlib.contextmanager
+    def counting(self, variant: Variant | None) -> Iterator[Compiling]:
+        compiles, start = self.compiles, time.perf_counter()
+        compiles.count += not self._paid_for
+        compiles.running, self._paid_for = compiles.running + 1, max(self._paid_for - 1, 0)
+        compiling = Compiling(self.notice("MIGraphX is compiling", variant))
+        try:
+            compiles.publish()
+            log.debug("Compiling %s", self.describe(variant))
+            yield compiling
         finally:
-            self.compiles.running -= 1
-        self.compiles.seconds += (seconds := time.perf_counter() - start)
-        if succeeded:
-            log.info("Compiled %s in %.1f s", self._describe(variant), seconds)
-        if succeeded and variant:
+            compiles.running -= 1
+            compiles.seconds += (seconds := time.perf_counter() - start)
+            self._paid_for += not compiling.counts
+            compiles.publish()
+        if compiling.succeeded:
+            log.info("Compiled %s in %.1f s", self.describe(variant), seconds)
+        if compiling.succeeded and variant:
             self._count_shapes(variant)
-        return succeeded and not request.ran_short
+
+    def store(self, job: Job, folder: CacheFolder | None, save: Callable[[str], bool]) -> bool:
+        """Whether it is stored. `save` writes the program to a path, and says whether it could."""
+        if not (folder and job.uses_cache):
+            return False
+        if not self.may_store:
+            self.leave_out(_FROM_MEMORY)
+            return False
+        shapes = {name: list(shape) for name, shape in job.variant.shapes}
+        label = Label(self.model, shapes, job.variant.target, job.ingredients.precision)
+        try:
+            folder.store(job.key, label, save, second_try=job.second_try)
+            misses.note_stored(folder, job.ingredients)
+        except OSError as error:
+            self._folder_failed(job, error)
+        return job.uses_cache and not self.settings.recompile
+
+    def explain_miss(self, job: Job, folder: CacheFolder | None) -> None:
+        if folder and (near := misses.explain(folder, job.ingredients)):
+            log.info("The cache lacks %s. It has it for %s", self.describe(job.variant), near)
 
     def leave_out(self, reason: str) -> None:
         self.compiles.not_stored = reason
@@ -145,27 +204,45 @@ class Compiler:
             also = _NOR_BY_THE_PROVIDER * self.settings.of_provider
             _warn_once(f"The programs of {self.model} are not cached, because {reason}.{also}")
 
-    def _load(self, request: MigraphxRequest, job: Job, folder: CacheFolder) -> bool | None:
-        """None if the program has to be compiled."""
-        if self.settings.recompile:
-            return None
+    def notice(self, event: str, variant: Variant | None) -> Callable[[], None]:
+        """A function to call while waiting. It logs once, when the wait has become long."""
+        due = time.monotonic() + LONG_COMPILE
+
+        def notice() -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = float("inf")
+                log.warning("%s %s. That can take minutes.", event, self.describe(variant))
+
+        return notice
+
+    def describe(self, variant: Variant | None) -> str:
+        shapes = variant and format_shapes(variant.shapes)
+        return f"{self.model} for {shapes}" if shapes else self.model
+
+    def _finish(self, request: MigraphxRequest, steps: Generator[None, None, T]) -> T:
+        """Sleeps whenever the generator yields, and returns its result. It may raise Left."""
+        pauses = waiting.pauses()
+        while True:
+            try:
+                next(steps)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            self.patience.check(request)
+            request.sleep(next(pauses))
+
+    def _load_entry(self, request: MigraphxRequest, job: Job, folder: CacheFolder) -> bool | None:
         start = time.perf_counter()
-        try:
-            with folder.program(job.key) as path:
-                if not path:
-                    return None
-                request.start_load(path)
-                if not _wait(request):
-                    if not request.ran_short:
-                        raise _Unloadable
-                    request.fail()  # the entry is good, and a compile would not fit either
-                    return False
-        except Damaged as reason:
-            _warn_once(f"The cached program of {self._describe(job.variant)} is damaged: {reason}.")
-            return None
+        with folder.program(job.key) as path:
+            if not path:
+                return None
+            if not self.load(request, path):
+                return False
         self.compiles.loads += 1
         self.compiles.load_seconds += time.perf_counter() - start
-        log.debug("Loaded %s from %s", self._describe(job.variant), self.settings.folder)
+        self.compiles.publish()
+        log.debug("Loaded %s from %s", self.describe(job.variant), self.settings.folder)
         return True
 
     def _is_worth_storing_again(self, job: Job, folder: CacheFolder) -> bool:
@@ -177,34 +254,14 @@ class Compiler:
             )
             return False
         _warn_once(
-            f"MIGraphX cannot load the program that it saved for {self._describe(job.variant)}. "
+            f"MIGraphX cannot load the program that it saved for {self.describe(job.variant)}. "
             "It is compiled and stored once more."
         )
         return True
 
-    def _store(
-        self,
-        request: MigraphxRequest,
-        job: Job,
-        folder: CacheFolder,
-        show_life: Callable[[], None],
-        second_try: bool,
-    ) -> None:
-        def save(path: str) -> bool:
-            request.start_save(path)
-            return _wait(request, show_life)
-
-        shapes = {name: list(shape) for name, shape in job.variant.shapes}
-        label = Label(self.model, shapes, job.variant.target, job.ingredients.precision)
-        try:
-            folder.store(job.key, label, save, second_try=second_try)
-            misses.note_stored(folder, job.ingredients)
-        except OSError as error:
-            self._folder_failed(error)
-
-    def _folder_failed(self, error: OSError) -> None:
+    def _folder_failed(self, job: Job, error: OSError) -> None:
         problem = f"{self.settings.folder} cannot be used: {error.strerror}"
-        self.compiles.not_stored = problem
+        self.compiles.not_stored, job.uses_cache = problem, False
         _warn_once(
             f"The compile cache {problem}. What it lacks is compiled at every start. "
             'ORTROCM_CACHE_DIR names another folder, or "off".'
@@ -225,22 +282,6 @@ class Compiler:
                 len(shapes),
                 format_shapes(variant.shapes),
             )
-
-    def _notice(self, event: str, variant: Variant | None) -> Callable[[], None]:
-        """A function to call while waiting. It logs once, when the wait has become long."""
-        due = time.monotonic() + LONG_COMPILE
-
-        def notice() -> None:
-            nonlocal due
-            if time.monotonic() >= due:
-                due = float("inf")
-                log.warning("%s %s. That can take minutes.", event, self._describe(variant))
-
-        return notice
-
-    def _describe(self, variant: Variant | None) -> str:
-        shapes = variant and format_shapes(variant.shapes)
-        return f"{self.model} for {shapes}" if shapes else self.model
 
 
 def _wait(request: MigraphxRequest, *meanwhile: Callable[[], None]) -> bool:

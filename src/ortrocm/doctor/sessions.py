@@ -153,7 +153,8 @@ def _report_compiles(subject: Callable[[], str]) -> None:
 
 
 def _bypass_cache() -> None:
-    """A program from the compile cache would not show whether MIGraphX can compile."""
+    """A program from the cache, or the CPU's answer, would not show that MIGraphX can compile."""
+    os.environ["ORTROCM_WHILE_COMPILING"] = "wait"
     os.environ["ORT_MIGRAPHX_DISABLE_COMPILED_MODEL_CACHING"] = "1"
 
 

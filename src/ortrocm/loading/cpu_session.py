@@ -66,12 +66,7 @@ class CpuSession:
 
         Of the caller's `run_options`, only `terminate` counts.
         """
-        needed = 0 if self._model else _COPIES_WHILE_LOADING * self._recipe.source.size
-        if needed > (spare := host.spare_bytes()):
-            raise CpuUnavailable(
-                f"the CPU needs {format_size(needed)} to load the model, and the host can spare "
-                f"{format_size(spare)}"
-            )
+        self.check_room()
         model, spare = self._loaded(), host.spare_bytes()
         options, flag = onnxruntime.RunOptions(), onnxruntime.RunOptions.terminate
         options.log_severity_level = 4
@@ -93,6 +88,15 @@ class CpuSession:
         finally:
             bounds.end()
             self._last_used = time.monotonic()
+
+    def check_room(self) -> None:
+        """For work that is optional."""
+        needed = 0 if self._model else _COPIES_WHILE_LOADING * self._recipe.source.size
+        if needed and needed > (spare := host.spare_bytes()):
+            raise CpuUnavailable(
+                f"the CPU needs {format_size(needed)} to load the model, and the host can spare "
+                f"{format_size(spare)}"
+            )
 
     def hand_over(self) -> LoadedModel:
         """The model, for a session that moves to the CPU. Freeing it leaves this one as it is."""

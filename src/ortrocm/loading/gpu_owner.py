@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from ortrocm import _native, postponed_log
+from ortrocm.compiling.compile_cache import SessionCache
 from ortrocm.compiling.compiler import Compiler
 from ortrocm.errors import OrtRocmError, warn
 from ortrocm.loading import gpu_fault, registry, reloadable, unloading
@@ -40,6 +41,10 @@ T = TypeVar("T")
 _LASTING_FAILURES = (Step.COMPILE, Step.SEARCH)
 
 
+def _can_reload(reference: "weakref.ref[Recipe]") -> bool:
+    return bool((recipe := reference()) and not reloadable.reload_obstacle(recipe))
+
+
 class GpuOwner(Owner):
     def __init__(self, recipe: Recipe, plan: Plan, name: str | None, unload_after: float) -> None:
         super().__init__(None, plan)
@@ -55,7 +60,8 @@ class GpuOwner(Owner):
         self.record = registry.add(self)
         unloading.enable_eviction(self.account)
         if self.compiler:
-            self.compiler.publish = functools.partial(setattr, self.record, "compiles")
+            self.compiler.compiles.on_change = self.record.show_compiles
+            self.compiler.patience.can_reload = functools.partial(_can_reload, weakref.ref(recipe))
         try:
             self._model = self._load()
             self.attributes = self._model.attributes()
@@ -77,6 +83,10 @@ class GpuOwner(Owner):
     @property
     def compiler(self) -> Compiler | None:
         return self._recipe.cache.compiler if self._recipe.cache else None
+
+    @property
+    def cache(self) -> SessionCache | None:
+        return self._recipe.cache
 
     @property
     def compiling(self) -> bool:
@@ -270,6 +280,8 @@ class GpuOwner(Owner):
         return wait_until(lambda: all(model.freed for model in others), patience)
 
     def _release(self) -> None:
+        if self.cache:
+            self.cache.elsewhere.close()
         registry.remove(self.record)
         super()._release()
         self.cpu.close()

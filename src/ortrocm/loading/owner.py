@@ -28,6 +28,7 @@ class Owner:
         self.calls = _native.Leases()  # a call may outlast several models
         self.open = True  # to new calls
         self.check: Any = None  # the AnswerCheck through which its runs go, if it has one
+        self.gate: Any = None  # the CompileGate in front of that, if it has one
         self._closed = False
         self.users: weakref.WeakSet[object] = weakref.WeakSet()  # a session, and its copies
 
@@ -38,6 +39,11 @@ class Owner:
     @property
     def compiler(self) -> Compiler | None:
         return None
+
+    @property
+    def model(self) -> LoadedModel | None:
+        """The one that is loaded now, if any is. It takes a lease to use its native session."""
+        return self._model
 
     def call(self, attempt: Attempt[T], arguments: tuple[Any, ...]) -> T:
         """The caller holds a lease on `calls`, and has seen `open`."""

@@ -43,7 +43,9 @@ class Recipe:
     def __post_init__(self) -> None:
         if provider := next((p for p in self.managed if p.compiles_for_each_shape), None):
             given = self.providers[provider.name]
-            self.cache = compile_cache.for_session((provider.library,), given, self.source)
+            self.cache = compile_cache.for_session(
+                (provider.library,), given, self.source, self.account
+            )
             if self.cache and not (
                 self.source.reads_ep_context() or self.source.writes_ep_context()
             ):
@@ -52,7 +54,7 @@ class Recipe:
     def load(self, *, exclusive: bool) -> LoadedModel:
         serial = any(provider.compiles_for_each_shape for provider in self.managed)
         memory = self.account.new_model(pooled=self.pooled, one_run_at_a_time=serial)
-        programs = self.cache.serve(memory, guarded=self.account.guarded) if self.cache else None
+        programs = self.cache.serve(memory) if self.cache else None
 
         def load(model: str | bytes) -> Any:
             make = functools.partial(self._make_stock, model)

@@ -5,6 +5,7 @@ import weakref
 from dataclasses import replace
 from typing import Protocol
 
+from ortrocm.compiling.stats import Compiles
 from ortrocm.errors import Tally
 from ortrocm.memory.account import SessionAccount
 from ortrocm.sharing.listing import Row
@@ -43,6 +44,7 @@ class Record:
     shortages = 0  # refusals, those that a second try got over included
     unloads = 0
     compiles = 0
+    compile_milliseconds = loads = padded_runs = cpu_runs = 0
 
     def __init__(self, serial: int, entry: Entry) -> None:
         account = entry.account
@@ -59,12 +61,31 @@ class Record:
         if changed:
             self._publish()
 
+    def show_compiles(self, spent: Compiles) -> None:
+        vars(self).update(
+            compiles=spent.count,
+            compile_milliseconds=round(1000 * spent.seconds),
+            loads=spent.loads,
+            padded_runs=spent.padded_runs,
+            cpu_runs=spent.cpu_runs,
+        )
+        self._publish()
+
     def _publish(self) -> None:
         if self._holding:
             self._holding.show(replace(self._row, **{n: getattr(self, n) for n in _PUBLISHED}))
 
 
-_PUBLISHED = ("loaded", "shortages", "unloads", "compiles")
+_PUBLISHED = (
+    "loaded",
+    "shortages",
+    "unloads",
+    "compiles",
+    "compile_milliseconds",
+    "loads",
+    "padded_runs",
+    "cpu_runs",
+)
 
 cpu_fallbacks = Tally()
 _recordings: dict[int, list[Record]] = {}

@@ -39,6 +39,13 @@ def reload_obstacle(recipe: Recipe) -> str | None:
     return lost_state or recipe.source.obstacle()
 
 
+def second_model_obstacle(recipe: Recipe) -> str | None:
+    """Why a second copy of the model could not take turns with the first."""
+    if not recipe.source.outline.readable:
+        return "it is not in ONNX's own format, so its operators may keep state"
+    return _state_in_operators(recipe) or recipe.source.obstacle()
+
+
 def unload_obstacle(recipe: Recipe, model: LoadedModel | None) -> str | None:
     """Why a sound model must stay."""
     if not recipe.source.outline.readable:

@@ -1,16 +1,21 @@
 """Makes one run on a loaded model, and tells the allocator what to expect of it."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import onnxruntime
 from numpy import ndarray
 
+from ortrocm.compiling.waiting import Patience
 from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.run_options import shrinking_our_gpu
 from ortrocm.ort import private
 from ortrocm.ort.run_entries import NO_SYNCHRONISE, config_entries
 
 Shape = tuple[int, ...]
+
+TERMINATED = "[ONNXRuntimeError] : 1 : FAIL : Exiting due to terminate flag being set to true."
 
 
 def run_feed(
@@ -55,6 +60,8 @@ def run(
     for step in model.before_run:
         step(by_name)
     shapes = list(by_name.values())
+    if model.programs and isinstance(run_options, onnxruntime.RunOptions):
+        function = functools.partial(_terminable, model.programs.patience, run_options, function)
     if run_options is None or not (entries := config_entries(run_options)):
         result = memory.run(function, (*arguments, run_options), variant, shapes, exclusive, True)
     else:
@@ -63,6 +70,19 @@ def run(
             result = memory.run(function, (*arguments, options), variant, shapes, exclusive, waits)
     model.last_shapes = by_name
     return result
+
+
+def _terminable(
+    patience: Patience, run_options: Any, function: Callable[..., Any], *arguments: Any
+) -> Any:
+    """ONNX Runtime looks at `terminate` only between nodes, and a compile lies within one."""
+    with patience.until(lambda: run_options.terminate) as way_out:
+        try:
+            return function(*arguments)
+        except Exception:
+            if not way_out.taken:
+                raise
+    raise private.Fail(TERMINATED)
 
 
 def shape_of(value: Any) -> Shape:

@@ -15,7 +15,7 @@ _made_up: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary(
 
 
 def make_feed(
-    shapes: dict[str, list[int]], inputs: Sequence[Any], length: int = 1
+    shapes: dict[str, list[int]], inputs: Sequence[Any], length: int = 1, given_by: str = "--shape"
 ) -> dict[str, Any]:
     """A named dimension that one --shape gives holds for all inputs.
 
@@ -25,11 +25,11 @@ def make_feed(
     dimensions = {a.shape[0]: 1 for a in inputs if a.shape and isinstance(a.shape[0], str)}
     for name, shape in shapes.items():
         if name not in by_name:
-            raise ValueError(f"--shape names {name!r}, but the inputs are {', '.join(by_name)}.")
+            raise ValueError(f"{given_by} names {name!r}, but the inputs are {', '.join(by_name)}.")
         declared = by_name[name].shape or [None] * len(shape)
         pairs = list(zip(declared, shape, strict=False))
         if len(declared) != len(shape) or any(isinstance(d, int) and d != n for d, n in pairs):
-            raise ValueError(f"--shape gives {name} {shape}, but the model wants {declared}.")
+            raise ValueError(f"{given_by} gives {name} {shape}, but the model wants {declared}.")
         dimensions.update((d, size) for d, size in pairs if isinstance(d, str))
 
     def shape_of(argument: Any) -> list[int]:
@@ -63,7 +63,7 @@ def _values(argument: Any, shape: list[int]) -> Any:
     if size > ram // 2:
         raise ValueError(
             f"The input {argument.name!r} would take {format_size(size)} at {shape}, and this "
-            f"machine has {format_size(ram)} for it and its copies. Give a smaller --shape."
+            f"machine has {format_size(ram)} for it and its copies. Give a smaller shape."
         )
     if dtype.kind == "f":
         return np.asarray(np.random.default_rng(0).random(shape, np.float32), dtype)

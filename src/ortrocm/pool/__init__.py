@@ -3,7 +3,7 @@
 import numbers
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -81,6 +81,11 @@ class SessionPool:
 
         ahead = _AHEAD_PER_SESSION * len(self._dispatcher.workers)
         yield from results_in_order(submit, iter(input_feeds), ahead)
+
+    def warm(self, *shapes: Mapping[str, Sequence[int]]) -> None:
+        """InferenceSession.warm, on each GPU that has a session. GPUs of one kind compile once."""
+        for worker in self._workers:
+            worker.session.warm(*shapes)
 
     def get_inputs(self) -> Any:
         return self._workers[0].session.get_inputs()

@@ -39,6 +39,7 @@ from ortrocm.providers.choice import HOST_PROVIDERS, Choice
 from ortrocm.providers.options import CPU, Options
 from ortrocm.providers.trial import Trials, loading_problem
 from ortrocm.session import amd_options, cpu_fallback, enforcement, node_placement
+from ortrocm.session.compile_gate import CompileGate
 from ortrocm.session.cpu_fallback import GpuUnavailable
 from ortrocm.settings import Keywords, Settings, session_settings
 from ortrocm.sharing import admission
@@ -243,7 +244,12 @@ def _create_on_amd(
             steps.append(f"precision: {precision.describe(providers[name])}")
         plan = Plan(name, device, memory, budget.limit, enforced, (*budget.steps, *steps))
         unasked = _is_on_migraphx_unasked(request, choice)
-        with cpu_fallback.failed_compile(recipe, request.may_fall_back, unasked=unasked):
+        cache = recipe.cache
+        gate = cache and CompileGate(recipe, cache, cpu_wanted=wanted.cpu_while_compiling)
+        with (
+            cpu_fallback.failed_compile(recipe, request.may_fall_back, unasked=unasked),
+            gate.first_load() if gate else contextlib.nullcontext(),
+        ):
             owner = GpuOwner(recipe, plan, wanted.name, wanted.unload_after)
     except BaseException:
         admitted.release()
@@ -256,6 +262,7 @@ def _create_on_amd(
         if line := p.explain_amendment(choice.providers[p.name], recipe.providers[p.name]):
             _add_to_plan(owner, line)
     cpu_fallback.check_nodes(owner, recipe, wanted.require_gpu)
+    owner.gate = gate
     if choice.amd[0].compiles_for_each_shape or wanted.verify:
         compares = wanted.verify is not False
         owner.check = AnswerCheck(

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, cast
 
+from ortrocm.compiling.stats import CompileStats
 from ortrocm.errors import ProviderError
 from ortrocm.hardware.device import Device
 from ortrocm.loading import runs
@@ -18,7 +19,7 @@ from ortrocm.memory.plan import MemoryUsage, Plan
 from ortrocm.ort import private
 from ortrocm.ort.private import Stock
 from ortrocm.providers.options import CPU, MIGRAPHX_FAILED, normalised
-from ortrocm.session import cpu_fallback, create, io_binding, native_session, run_async
+from ortrocm.session import cpu_fallback, create, io_binding, native_session, run_async, warming
 from ortrocm.session.lifecycle import Lifecycle
 from ortrocm.settings import Keywords, session_settings
 from ortrocm.verification.failure import GpuFailure
@@ -60,6 +61,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
     name: what errors, `ortrocm devices` and metrics call it. The default is its file's name.
     verify: whether each shape's first answers are compared with the CPU's. The default is to do so
         on MIGraphX alone.
+    while_compiling: "wait", or "cpu" to answer from the CPU until MIGraphX has a run's program.
     """
 
     __module__ = "ortrocm"  # so that unpickling the class imports ONNX Runtime first
@@ -85,6 +87,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
         unload_after: float | str | None = None,
         name: str | None = None,
         verify: bool | None = None,
+        while_compiling: str | None = None,
         **kwargs: Any,
     ) -> None:
         if unknown := sorted(kwargs.keys() - _STOCK_KEYWORDS):
@@ -99,6 +102,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
             unload_after,
             name,
             verify,
+            while_compiling=while_compiling,
         )
         self.__may_fall_back = int(kwargs.get("enable_fallback", 1)) == 1
         self.__disabled_optimizers = set[str]()
@@ -188,6 +192,22 @@ class InferenceSession(Stock):  # type: ignore[misc]
             return MemoryUsage(0, 0)
         raise ProviderError(f"Only the guard counts memory, and it is not active on {self.plan}")
 
+    def warm(self, *shapes: Mapping[str, Sequence[int]]) -> None:
+        """Returns once the programs for these input shapes are compiled and on the GPU.
+
+        It runs the model on made-up inputs, once for each argument. A named dimension that one
+        input is given holds for all, and other open ones are 1. Idling keeps the programs.
+        """
+        self._lifecycle.check_usable()
+        for each in shapes:  # A mistake in the last should not cost the minutes of the others.
+            warming.feed_for(each, self._inputs_meta)
+        for each in shapes or [{}]:
+            self.__run(warming.run_and_keep, None, warming.feed_for(each, self._inputs_meta), None)
+
+    def compile_stats(self) -> CompileStats:
+        """What this session has spent on MIGraphX's programs, and how many it has on the GPU."""
+        return self._lifecycle.compile_stats()
+
     def trim(self) -> None:
         """Gives cached GPU memory back. The weights stay."""
         self._lifecycle.trim()
@@ -202,7 +222,14 @@ class InferenceSession(Stock):  # type: ignore[misc]
         owner = self._lifecycle.owner
         if not owner.check:
             return owner.plan
-        return dataclasses.replace(owner.plan, _steps=(*owner.plan._steps, *owner.check.notes()))
+        return dataclasses.replace(
+            owner.plan,
+            _steps=(
+                *owner.plan._steps,
+                *(owner.gate.notes() if owner.gate else ()),
+                *owner.check.notes(),
+            ),
+        )
 
     @_Overridable
     def loaded(self) -> bool:
@@ -307,6 +334,8 @@ class InferenceSession(Stock):  # type: ignore[misc]
         lifecycle = self._lifecycle
         owner = lifecycle.owner
         try:
+            if gate := owner.gate:
+                return gate.run(owner, lifecycle.call, method, output_names, feed, run_options)
             if check := owner.check:
                 return check.run(lifecycle.call, method, output_names, feed, run_options)
             return lifecycle.call(runs.run_feed, method, output_names, feed, run_options)

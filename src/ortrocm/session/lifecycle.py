@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ortrocm import _native
+from ortrocm.compiling.stats import Compiles, CompileStats
 from ortrocm.errors import OrtRocmError, ProviderError
 from ortrocm.hardware import hip
 from ortrocm.loading.gpu_owner import GpuOwner
@@ -26,6 +27,7 @@ class Lifecycle:
     def __init__(self, owner: Owner) -> None:
         self._ended: tuple[type[OrtRocmError], str] | None = None
         self.has_bound = False  # a binding may hold memory on the GPU, so the session must stay
+        self._compiles = Compiles()  # They outlast close(), and a move to the CPU.
         self._reset_threads()
         self._adopt(owner)
         _lifecycles.add(self)
@@ -75,6 +77,10 @@ class Lifecycle:
         self._ended = self._ended or (OrtRocmError, "This session is closed. Make a new one.")
         self._leave(self._detach())
 
+    def compile_stats(self) -> CompileStats:
+        programs = (model := self.owner.model) and model.programs
+        return self._compiles.stats(kept=len(programs.loaded()) if programs else 0)
+
     def is_usable(self) -> bool:
         return not self._ended
 
@@ -97,6 +103,8 @@ class Lifecycle:
     def _adopt(self, owner: Owner) -> None:
         owner.users.add(self)
         self.owner = owner
+        if owner.compiler:
+            self._compiles = owner.compiler.compiles
         self.account = owner.account if isinstance(owner, GpuOwner) else None
 
     def _detach(self) -> Owner:

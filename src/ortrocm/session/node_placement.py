@@ -73,7 +73,8 @@ def _is_in_doubt(model: LoadedModel, recipe: Recipe) -> bool:
         return False  # ONNX Runtime asked for them on the GPU
     # The ROCm provider makes its libraries' handles even with no node, so its total tells nothing.
     if compiles and recipe.account.guarded:
-        return not recipe.account.usage().peak
+        has_program = recipe.cache and recipe.cache.forecast.knows_the_steps  # It may be to come.
+        return not (has_program or recipe.account.usage().peak)
     if recipe.pooled and model.memory:
         return not model.memory.weights
     outline = recipe.source.outline

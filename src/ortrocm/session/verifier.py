@@ -90,7 +90,12 @@ class Verifier:
         self._model = model if isinstance(model, bytes) else os.fspath(model)
         self._tolerance = _tolerance(rtol, atol)
         self._folder = None if case_folder is None else _unused(Path(case_folder))
-        self._keywords = {**keywords, "require_gpu": True, "verify": False}
+        self._keywords = {
+            **keywords,
+            "require_gpu": True,
+            "verify": False,
+            "while_compiling": "wait",
+        }
         options = self._keywords.pop("sess_options", None) or onnxruntime.SessionOptions()
         self._options = for_second_session(options)
         named = normalised(keywords.get("providers"), keywords.get("provider_options"))

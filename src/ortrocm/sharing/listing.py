@@ -7,6 +7,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from ortrocm.sharing.claim import Claim
 from ortrocm.sizes import format_size
@@ -14,9 +15,11 @@ from ortrocm.text import printable
 
 SUFFIX = ".models"
 LARGEST_FILE = 2**25
-_MAGIC = b"ortrocm-models1\n"
+_MAGIC = b"ortrocm-models2\n"
 _HEADER = struct.Struct("<16s3Q32s248s")
-_ROW = struct.Struct("<7Q2?262s")
+_ROW = struct.Struct("<7Q2?262s4Q")
+# The first format, which 0.1 writes, lacks the last four numbers.
+_ROWS = {_MAGIC: _ROW, b"ortrocm-models1\n": struct.Struct("<7Q2?262s")}
 HELD_SIZE = 8  # a row opens with the bytes held, which the allocator writes
 _MOST_NAMED = 4
 
@@ -34,6 +37,11 @@ class Row:
     loaded: bool = False
     counted: bool = False  # all that it takes is in its bytes held
     name: str = ""
+    # These are None in a row of the first format.
+    compile_milliseconds: int | None = None
+    loads: int | None = None
+    padded_runs: int | None = None
+    cpu_runs: int | None = None
 
 
 @dataclass(frozen=True)
@@ -81,19 +89,20 @@ def encode_header(owner: Claim, process_limit: int) -> bytes:
 
 def encode_row(row: Row) -> bytes:
     """All that follows the bytes held."""
-    *numbers, name = vars(row).values()
-    return _ROW.pack(0, *numbers, _bytes(name))[HELD_SIZE:]
+    fields = (_bytes(each) if isinstance(each, str) else each or 0 for each in vars(row).values())
+    return _ROW.pack(0, *fields)[HELD_SIZE:]
 
 
 def decode(data: bytes) -> list[Model]:
     """Nothing, for a file of another format. A row that is being appended is left out."""
-    if not data.startswith(_MAGIC) or len(data) < _HEADER.size:
+    if not (layout := _ROWS.get(data[: len(_MAGIC)])) or len(data) < _HEADER.size:
         return []
     _, namespace, pid, process_limit, gpu, program = _HEADER.unpack_from(data)
     owner, models = (_text(gpu), namespace, pid, _text(program)), []
-    for offset in range(_HEADER.size, len(data) - _ROW.size + 1, _ROW.size):
-        held, *fields = _ROW.unpack_from(data, offset)
-        fields[-1] = _text(fields[-1])
+    for offset in range(_HEADER.size, len(data) - layout.size + 1, layout.size):
+        packed = layout.unpack_from(data, offset)
+        values: list[Any] = [_text(each) if isinstance(each, bytes) else each for each in packed]
+        held, *fields = values
         if (row := Row(*fields)).serial:
             limit = min(filter(None, (row.limit, process_limit)), default=None)
             models.append(Model(*owner, row, held if row.counted else None, limit))

@@ -145,7 +145,7 @@ TEST(the_headroom_takes_idle_blocks_and_spares_back_but_refuses_nothing) {
   CHECK(Run(rig, rig.model()).chain({6 * kMiB}));
   auto spare = std::make_shared<int>();
   std::weak_ptr<int> watched = spare;
-  rig.gpu.supply.spares.touch(*other->account, std::move(spare), {});
+  rig.gpu.supply.spares.touch(*other->account, std::move(spare), {}, false);
 
   Run run(rig, model, {1}, Call::kRun, false, true);  // an exclusive run takes no slack
   void* first = run.allocate(80 * kMiB);

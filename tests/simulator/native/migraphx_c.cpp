@@ -142,7 +142,7 @@ int migraphx_load(Program** out, const char* path, void*) {
     std::ostringstream contents;
     if (!(contents << std::ifstream(path, std::ios::binary).rdbuf()))
       throw std::runtime_error(std::string("Failure opening file: ") + path);
-    *out = new Program(Program::load({contents.str()}));
+    *out = new Program(Program::load({contents.str()}, path));
   });
 }
 

@@ -45,11 +45,10 @@ class Program {
 
   void compile() {
     ++driver().compiles;
-    // A real compile takes minutes. This one lasts for as long as a test keeps this file in place.
-    if (const char* file = getenv("SIMULATED_COMPILE_WAITS_FOR"))
-      while (access(file, F_OK) == 0) usleep(1000);
+    wait_while_there("SIMULATED_COMPILE_WAITS_FOR");
     faults::while_compiling(graph());
     take_memory();
+    wait_while_there("SIMULATED_COMPILED_WAITS_FOR");
   }
 
   void run(const Buffers& buffers, void* stream) const {
@@ -79,7 +78,7 @@ class Program {
   }
 
   // A compiled program takes its memory as it is loaded, on the current device.
-  static Program load(Message file) {
+  static Program load(Message file, const char* path) {
     operators::require(!file.all(kCompiled).empty(), "the file is not a whole program");
     Source source;
     source.model = file[kModel].text();
@@ -89,7 +88,7 @@ class Program {
       source.input_lengths[entry[1].text()] = entry.integers(2);
     Program program(std::move(source));
     program.mantissa_ = file.integer(kMantissa);
-    ++driver().loads;
+    count_load(path);
     if (file.integer(kCompiled)) program.take_memory();
     return program;
   }
@@ -103,6 +102,12 @@ class Program {
     std::map<int, std::shared_ptr<void>> weights;
     std::mutex blas_mutex;
   };
+
+  // A real compile takes minutes. This one lasts while a test keeps the variable's file in place.
+  static void wait_while_there(const char* variable) {
+    if (const char* file = getenv(variable))
+      while (access(file, F_OK) == 0) usleep(1000);
+  }
 
   static std::string encode_entry(int field, const std::string& name, const std::string& value) {
     return encode_field(field, encode_field(1, name) + encode_field(2, value));

@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 
 using Number = std::atomic<int64_t>;
 
@@ -69,4 +70,11 @@ static Driver& driver() {
     return static_cast<Driver*>(memory);
   }();
   return *state;
+}
+
+// A program that a compiling process hands over in memory is not a load from the disk.
+[[maybe_unused]] static void count_load(const char* path) {
+  char target[16] = "";
+  bool in_memory = readlink(path, target, sizeof target - 1) > 0 && !strncmp(target, "/memfd:", 7);
+  driver().loads += !in_memory;
 }

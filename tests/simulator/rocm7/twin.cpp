@@ -247,7 +247,7 @@ int migraphx_save(void* program, const char* path, void* options) {
 
 int migraphx_load(void** out, const char* path, void* options) {
   return attempt([&] {
-    ++driver().loads;
+    count_load(path);
     if (!kTwinned) return call("load", out, path, options);
     std::ifstream file(path, std::ios::binary);
     Trailer trailer;
