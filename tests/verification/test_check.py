@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
@@ -354,3 +355,17 @@ def test_seeded_random_numbers_go_on_as_on_stock(driver):
     driver.run_error = 1
     with pytest.raises(Exception, match="Failed to call function"):  # A move would repeat them.
         session.run(None, noise())
+
+
+@on_migraphx
+@host("radeon")
+def test_two_inputs_that_trade_shapes_are_another_program(driver):
+    wide, narrow = noise()["x"], noise(rows=1)["x"]
+    model = onnx.load_from_string(
+        graph_of([node("Add", ["x", "z"], ["y"])], {"x": wide, "z": wide})
+    )
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "m"
+    session = InferenceSession(source := model.SerializeToString())
+    assert all(is_right(session, source, {"x": wide, "z": narrow}) for _ in range(3))
+    driver.wrong_answers = 50
+    assert is_right(session, source, {"z": wide, "x": narrow})

@@ -161,3 +161,9 @@ def test_a_jump_is_followed_out_of_a_subgraph_and_through_unsorted_nodes():
         node("Sinh", ["x"], ["t"]),
     ]
     assert Mark.JUMP in trace(read_graph(graph_of(nodes, noise(), yes=True))).marks["y"]
+
+
+def test_a_model_whose_inputs_are_fp16_can_be_suspect():
+    feed = {"x": noise()["x"].astype(np.float16)}
+    model = graph_of([node("Tanh", ["x"], ["y"])], feed)
+    assert verdict(model, feed, lambda y: -y) is Verdict.SUSPECT

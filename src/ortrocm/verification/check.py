@@ -99,7 +99,7 @@ class AnswerCheck:
             if shapes != latest or output_names != asked or (named and [*gpu_feed] != named):
                 key = (*(output_names or ()), None, *gpu_feed, *shapes)
                 if (scalars := self._settled.get(key)) is not None:
-                    named = [*gpu_feed] if len(shapes) > 1 else None
+                    named = [*gpu_feed] if len(set(shapes)) > 1 else None  # Else order is moot.
                     self._latest = output_names and list(output_names), named, shapes, scalars
         attempt = functools.partial(self._serve, method) if scalars is None else method
         try:

@@ -82,8 +82,13 @@ class Rule:
 
     def judge(self, feed: Values, gpu: Values, cpu: Values, run_on_cpu: RunOnCpu) -> list[Finding]:
         """One finding for each output. `run_on_cpu` is called at most once, and on a mismatch."""
-        has_floats = any(_is_float(value) for value in feed.values())
-        again = functools.cache(lambda: run_on_cpu(self._nudged(feed)))
+        # A nudge must be at least the last bit of its input's type.
+        nudges = {
+            name: max(self._limits.nudge, float(np.finfo(value.dtype).eps))
+            for name, value in feed.items()
+            if _is_float(value)
+        }
+        again = functools.cache(lambda: run_on_cpu(_nudged(feed, nudges)))
         constant, findings = _is_constant(feed), []
         with np.errstate(all="ignore"):
             for name in cpu:
@@ -91,8 +96,9 @@ class Rule:
                 if not (finding := self._by_form(name, ours, theirs)):
                     gap = self._gap(ours, theirs)
                     finding = self._by_values(name, ours, theirs, gap, constant)
-                    if finding.verdict is Verdict.SUSPECT and has_floats:
-                        finding = self._after_second_run(finding, theirs, gap, again)
+                    if finding.verdict is Verdict.SUSPECT and nudges:
+                        gain = self._limits.gain * self._limits.nudge / min(nudges.values())
+                        finding = self._after_second_run(finding, theirs, gap, again, gain)
                 findings.append(finding)
         return findings
 
@@ -149,7 +155,12 @@ class Rule:
         return found(Verdict.SUSPECT, differs)
 
     def _after_second_run(
-        self, finding: Finding, cpu: list[Array], gap: _Gap, again: Callable[[], Values | None]
+        self,
+        finding: Finding,
+        cpu: list[Array],
+        gap: _Gap,
+        again: Callable[[], Values | None],
+        gain: float,
     ) -> Finding:
         """Some models make much of a little rounding. The CPU then disagrees with itself too."""
         if self._tolerance or self._is_exact(finding.name):
@@ -160,7 +171,7 @@ class Rule:
         scale = max(gap.norm, 1)
         to_explain = self._limits.error * scale if math.isnan(gap.error) else min(gap.error, scale)
         # An answer that does not move at all has swallowed the nudge, which then shows nothing.
-        if 0 < self._limits.gain * moved < to_explain:
+        if 0 < gain * moved < to_explain:
             return finding
         reason = f"{finding.reason}, which rounding may explain"
         return replace(finding, verdict=Verdict.UNCLEAR, reason=reason)
@@ -193,14 +204,14 @@ class Rule:
             error = largest = math.inf
         return _Gap(math.sqrt(error), math.sqrt(norm), largest, odd)
 
-    def _nudged(self, feed: Values) -> Values:
-        generator, nudged = np.random.default_rng(0), dict(feed)
-        for name, value in feed.items():
-            if _is_float(value):
-                share = max(self._limits.nudge, float(np.finfo(value.dtype).eps))
-                noise = generator.standard_normal(value.shape, np.float32)
-                nudged[name] = np.asarray(value + value * (share * noise), value.dtype)
-        return nudged
+
+def _nudged(feed: Values, shares: Mapping[str, float]) -> Values:
+    generator, nudged = np.random.default_rng(0), dict(feed)
+    for name, share in shares.items():
+        value = feed[name]
+        noise = generator.standard_normal(value.shape, np.float32)
+        nudged[name] = np.asarray(value + value * (share * noise), value.dtype)
+    return nudged
 
 
 def _is_float(value: object) -> bool:
