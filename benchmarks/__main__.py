@@ -26,6 +26,8 @@ RUNS = {
         "overhead": RADEON,
         "creation": RADEON,
         "compile_cache": RADEON,
+        "checked_runs": RADEON,
+        "answer_rule": RADEON,
         # Beside the ROCm provider, ortrocm loads only the rocm_smi that the provider links.
         "probe": list(itertools.product(("radeon", "four_shuffled"), parts.ROCM_SMI_RELEASES)),
     },
