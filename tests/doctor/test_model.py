@@ -236,8 +236,9 @@ def test_a_long_compile_is_waited_for_and_shown(tmp_path, monkeypatch):
 
 @builds("rocm")
 @host("radeon")
-def test_a_wrong_answer_of_the_rocm_provider_is_said_to_go_unchecked(tmp_path, driver):
+def test_a_wrong_answer_of_the_rocm_provider_is_said_to_go_unchecked(tmp_path, driver, monkeypatch):
     driver.skip_arithmetic = 1
+    monkeypatch.delenv("ORTROCM_VERIFY")  # which that switch sets
     _, answers, (finding,) = model_check.check(saved(tmp_path, chain()))
     assert answers.verdict == "different"
     assert "unless it has verify=True" in finding.cause
