@@ -45,6 +45,8 @@ class Task:
             nonlocal winner
             if (winner := tasks.setdefault(key, self)) is self:
                 _pending.append(self)
+            else:
+                self._steps.close()  # It refers to this task, and to a copy of the model.
 
         _native.call_undisturbed(start)
         return winner
