@@ -80,7 +80,7 @@ def when(condition, action):
 
 
 def test_a_ready_run_never_waits_and_one_compiles_at_a_time(tmp_path, driver):
-    first = session(times(2), session_options=options_with(intra_op_num_threads=1), verify=False)
+    first = session(times(2), session_options=options_with(intra_op_num_threads=3), verify=False)
     second = session(times(3), verify=False)
     in_place = session(times(5), memory_limit="64MiB", verify=False)
     for count in (1, 2):
@@ -92,7 +92,7 @@ def test_a_ready_run_never_waits_and_one_compiles_at_a_time(tmp_path, driver):
         waiting += [threads.submit(check, *each, rows(1)) for each in ((second, 3), (in_place, 5))]
         for count in (2, 1, 2, 1):  # The current program, one from the disk, and kept ones.
             check(first, 2, rows(count))
-        for count in (3, 1):  # There is one seat.
+        for count in (3, 3, 1):  # There are two seats.
             first.run_async(None, rows(count), lambda y, n, _: answers.append(n), count)
         wait_for(lambda: answers)
         for wrong in (
@@ -107,7 +107,7 @@ def test_a_ready_run_never_waits_and_one_compiles_at_a_time(tmp_path, driver):
         assert not any(each.done() for each in waiting)
         gate.unlink()
     assert [each.result() for each in waiting] == [None] * 4
-    wait_for(lambda: answers == [1, 3])
+    wait_for(lambda: answers == [1, 3, 3])
     assert (driver.compiles, compilers(), memory_files()) == (5, [], [])
 
     with ThreadPoolExecutor(2) as threads, slow_compiles(tmp_path) as gate:

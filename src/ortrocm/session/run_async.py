@@ -48,6 +48,8 @@ class AsyncRuns:
                 self._serve()
 
     def _give_up_seat(self) -> None:
+        if len(self._seats) == 1:  # Stock's replies then come in order, on which programs may rely.
+            return
         if (seat := _seats_taken()[self]) and len(self._seatless) < _MOST_SEATLESS:
             self._seatless.add(threading.get_ident())
             _seats_taken()[self] = None
