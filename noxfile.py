@@ -214,10 +214,11 @@ def demo(session, provider):
 
 @nox.session(default=False)
 def rocm7(session):
-    """Four checks on AMD's real MIGraphX and ROCm 7. `-- CHECK ARGUMENTS` runs one of them."""
+    """Five checks on AMD's real MIGraphX and ROCm 7. `-- CHECK ARGUMENTS` runs one of them."""
     require_simulator(session)
     checks = {
         "embeddings": ("tests.rocm7.embeddings",),
+        "padding": ("tests.rocm7.padding",),
         "node_tests": ("tests.rocm7.node_tests",),
         "memory": ("tests.rocm7.memory",),
         "contract": ("pytest", "-n", "auto", "--rocm7", BOTH_MIGRAPHXS),
@@ -284,6 +285,7 @@ def benchmarks(session, provider):
     """Measures the figures in docs/performance.md. Name some to run only those."""
     require_simulator(session)
     install(session, provider, *GROUPS("benchmarks"))
+    install_libraries(session)
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 

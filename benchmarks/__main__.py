@@ -28,6 +28,8 @@ RUNS = {
         "compile_cache": RADEON,
         "checked_runs": RADEON,
         "answer_rule": RADEON,
+        "padding": RADEON,
+        "padding_proof": RADEON,
         # Beside the ROCm provider, ortrocm loads only the rocm_smi that the provider links.
         "probe": list(itertools.product(("radeon", "four_shuffled"), parts.ROCM_SMI_RELEASES)),
     },

@@ -35,6 +35,7 @@ def stock_session(source):
 
 
 MAKERS = {"stock": stock_session, "ortrocm": ortrocm.InferenceSession}
+os.environ["ORTROCM_PAD"] = "0"  # This measures the cache, with a program for each shape.
 
 
 def serve(maker, factor, counts):

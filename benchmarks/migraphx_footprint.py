@@ -3,6 +3,7 @@
 `nox -s footprint` runs it on each wheel and on the plugin.
 """
 
+import functools
 import gc
 
 import onnxruntime
@@ -18,7 +19,8 @@ onnxruntime.set_default_logger_severity(3)
 driver = Driver.attach()
 print(f"ONNX Runtime {onnxruntime.__version__}, {distribution()}")
 ratios = {name: [] for name in WORKLOADS}
-for library in (session_class(), ortrocm.InferenceSession):  # stock first, before any hook
+unpadded = functools.partial(ortrocm.InferenceSession, pad=False)  # The need is the whole feed's.
+for library in (session_class(), unpadded):  # stock first, before any hook
     for name, workload in WORKLOADS.items():
         ratios[name].append(workload.peak(driver, library) / workload.need)
         gc.collect()

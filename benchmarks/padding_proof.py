@@ -1,6 +1,6 @@
 """The proof for padding: what it says of real models, its time, and 100,000 random cases.
 
-It needs no GPU and no simulator: python -m benchmarks.padding_proof [CASES]
+It also runs without the simulator: python -m benchmarks.padding_proof [CASES]
 """
 
 import functools
@@ -8,6 +8,7 @@ import importlib.util
 import itertools
 import sys
 from collections import Counter
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.timing import cpu_seconds_per_call, duration
@@ -16,9 +17,11 @@ from ortrocm.model.graph import read_graph
 from ortrocm.shapes.proof import prove
 from tests.libraries.test_libraries import VOICE
 from tests.models import chain, downloaded, minilm
-from tests.shapes.random_graphs import FAULTS, try_seed
+from tests.shapes import random_graphs
+from tests.shapes.random_graphs import Grower, try_seed
 from tests.shapes.support import built
 
+FAULTS = (*random_graphs.FAULTS, "aborts")
 FIRST_SEED = 10_000  # The tests take the lower ones.
 
 
@@ -48,12 +51,31 @@ def timed(model):
     return f"{nodes:,} nodes, {duration(seconds)} of CPU, {duration(seconds / nodes)} a node"
 
 
+def grow(seed):
+    Grower(seed).model()
+
+
+def tallies():
+    """In a child process, since ONNX Runtime aborts on a few invalid graphs."""
+    pool = ProcessPoolExecutor(1)
+    for seed in itertools.count(FIRST_SEED):
+        try:
+            yield seed, pool.submit(try_seed, seed).result()
+        except BrokenProcessPool:
+            with ProcessPoolExecutor(1) as alone:
+                while_growing = alone.submit(grow, seed).exception()
+            yield seed, Counter(["graphs that abort as they grow" if while_growing else "aborts"])
+            pool = ProcessPoolExecutor(1)
+
+
 def random_cases(count):
     total = Counter()
-    for seed in itertools.count(FIRST_SEED):
-        total += (tally := try_seed(seed))
+    for seed, tally in tallies():
+        total += tally
         if faults := [fault for fault in FAULTS if tally[fault]]:
             print(f"seed {seed}: {', '.join(faults)}", flush=True)
+        if (seed + 1) % 1000 == 0:
+            print(f"{total['graphs']:,} graphs, {total['right']:,} right answers", flush=True)
         if total["right"] + total["wrong"] >= count:
             break
     for name in dict.fromkeys([*total, *FAULTS]):

@@ -59,6 +59,18 @@ def pytest_sessionfinish(session):
         session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
 
+@pytest.fixture(autouse=True)
+def exact_shapes(request):
+    """These folders count a program for each shape, or run short of memory through a large batch.
+
+    A test among them that wants padding passes `pad=True`.
+    """
+    folders = "compiling loading memory pool providers pytest_plugin session sharing verification"
+    folder = request.path.relative_to(request.config.rootpath).parts[1]
+    if "SIMULATED_HOST" in os.environ and folder in (*folders.split(), "simulator_contract"):
+        os.environ["ORTROCM_PAD"] = "0"
+
+
 @pytest.fixture
 def driver():
     return Driver.attach()

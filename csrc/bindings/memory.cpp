@@ -194,8 +194,9 @@ void bind_model(py::module_& module) {
            })
       .def("run",
            [](Shared model, py::handle function, const py::tuple& arguments, int64_t variant,
-              const py::list& shapes, bool exclusive, bool synchronises) {
+              const py::list& shapes, bool exclusive, bool synchronises, bool evicts) {
              Call call(std::move(model), Call::kRun);
+             call.evicts = evicts;
              call.exclusive = exclusive;
              call.record.shape.variant = variant;
              call.record.shape.dimensions.reserve(4 * shapes.size());

@@ -61,6 +61,7 @@ struct Call {
   std::shared_ptr<Model> model;
   Kind kind;
   bool exclusive = false;  // a second try: it waits for the GPU's other calls, wastes nothing
+  bool evicts = true;      // a run may have idle models unloaded to make room for it
   uint64_t expected_weights = 0;  // for kLoad; only a hint
 
   CallId id = 0;

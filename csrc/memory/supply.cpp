@@ -110,6 +110,7 @@ uint64_t Supply::shared_room(Lock& lock, const Account& account, uint64_t Room::
 bool Supply::evict_for(Lock& lock, const Call& call, const Grant& grant) {
   if (call.kind != Call::kRun || !grant.refusal || grant.refusal->cause == Refusal::kSessionLimit)
     return false;
+  if (!call.evicts) return false;
   uint64_t missing = less(grant.refusal->requested, shared_room(lock, call.account()));
   return missing && lock.released([&] { return driver_.evict(missing); });
 }

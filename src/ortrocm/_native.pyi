@@ -153,6 +153,7 @@ class ModelMemory:
         shapes: list[tuple[int, ...]],
         exclusive: bool,
         synchronises: bool,
+        evicts: bool,
         /,
     ) -> _T: ...
     def copy(

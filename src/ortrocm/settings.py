@@ -50,6 +50,7 @@ class Keywords:
     name: object = None
     verify: object = None
     while_compiling: object = None
+    pad: object = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Settings:
     name: str | None
     verify: bool | None  # None for on MIGraphX alone
     cpu_while_compiling: bool
+    pad: bool
 
     @property
     def auto_device(self) -> bool:
@@ -117,6 +119,7 @@ def session_settings(keywords: Keywords, options: Mapping[str, str]) -> Settings
         name=_name(keywords.name),
         verify=_switch("verify", keywords.verify, default=None),
         cpu_while_compiling=_while_compiling(keywords.while_compiling) == "cpu",
+        pad=_switch("pad", keywords.pad, default=True),
     )
 
 

@@ -9,7 +9,7 @@ PREFIX = "ORTROCM_"
 NAMES = (
     *("ALLOCATOR", "CACHE_DIR", "CACHE_LIMIT", "DEVICE", "GUARD", "LEDGER_DIR", "MEMORY_LIMIT"),
     *("PROCESS_LIMIT", "REQUIRE_GPU", "RESERVE", "RESERVE_TIMEOUT", "UNLOAD_AFTER", "VERIFY"),
-    "WHILE_COMPILING",
+    *("PAD", "WHILE_COMPILING"),
 )
 _LOOSE_PREFIX = re.compile(r"\s*ORT[_-]?ROCM[_-]*", re.IGNORECASE)
 # ONNX Runtime's own, and those that Kubernetes sets for a service whose name starts like ours.

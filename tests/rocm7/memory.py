@@ -7,6 +7,7 @@ the simulated GPU's buffers. Programs have no twin here, so their outputs are no
 
 import argparse
 import contextlib
+import functools
 import os
 import re
 import tempfile
@@ -28,7 +29,10 @@ WORKLOADS = {
     "minilm": (lambda: Path(minilm()).read_bytes(), lambda size: tokens(1, size)),
 }
 SIZES = (16, 32, 64, 128)
-SIDES = {"stock": onnxruntime.InferenceSession, "ortrocm": ortrocm.InferenceSession}
+SIDES = {
+    "stock": onnxruntime.InferenceSession,
+    "ortrocm": functools.partial(ortrocm.InferenceSession, pad=False),
+}
 # ortrocm keeps a program once its shape has come back. Stock holds only the latest, so further
 # rounds would just repeat its compiles.
 ROUNDS = {"stock": 1, "ortrocm": 3}

@@ -193,7 +193,7 @@ def try_seed(seed):
     proof, session, draw = prove(model), on_cpu(model), np.random.default_rng(seed)
     tally.update({"graphs": 1, "axes refused": len(proof.refusals), "axes proved": len(proof.axes)})
     tally["axes proved with a mask"] = sum(bool(axis.mask) for axis in proof.axes.values())
-    for _ in range(8 if proof.axes else 0):
+    for _ in range(16 if proof.axes else 0):
         sizes = dict(zip("BS", draw.integers(1, 6, 2).tolist(), strict=True))
         feed = random_feed(draw, *sizes.values())
         feed["mask"][0, 0] = draw.random() < 0.9

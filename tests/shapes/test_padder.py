@@ -20,9 +20,14 @@ ENCODER = built(lambda n: [n.attention(n.placed()), n.mean_of_live(n.attention()
 class Backend:
     """Notes the shape of x in each run."""
 
+    padded_runs = 0
+
     def __init__(self, model=ENCODER):
         self.session, self.ran, self.proofs, self.fails = on_cpu(model), [], 0, lambda shape: False
         self.padder = Padder(lambda: self._prove(model))
+
+    def count_padded_run(self):
+        self.padded_runs += 1
 
     def _prove(self, model):
         self.proofs += 1
@@ -59,7 +64,7 @@ def test_a_shape_that_never_changes_is_never_padded_and_needs_no_proof():
     backend = Backend()
 
     assert [backend.shapes_run_for((3, 5)) for _ in range(3)] == [[(3, 5)]] * 3
-    assert (backend.proofs, backend.padder.padded_runs) == (0, 0)
+    assert (backend.proofs, backend.padded_runs) == (0, 0)
 
 
 def test_later_feeds_use_the_first_program_or_one_from_the_ladder():
@@ -68,10 +73,10 @@ def test_later_feeds_use_the_first_program_or_one_from_the_ladder():
 
     assert backend.shapes_run_for((2, 4)) == [(3, 5)]
     assert backend.shapes_run_for((7, 5)) == [(3, 5)] * 3
-    assert backend.shapes_run_for((9, 6)) == [(4, 128)] * 3
+    assert backend.shapes_run_for((9, 6)) == [(2, 128)] * 5
     assert backend.shapes_run_for((2, 129)) == [(1, 512)] * 2
     assert backend.shapes_run_for((3, 5)) == [(3, 5)]
-    assert (backend.proofs, backend.padder.padded_runs) == (1, 4)
+    assert (backend.proofs, backend.padded_runs) == (1, 4)
 
 
 def test_a_first_feed_that_fails_is_not_the_first_shape():
@@ -196,7 +201,7 @@ def test_a_nan_from_the_padding_is_repeated_exactly():
     feed = {**feed_of(3, 4), "mask": np.ones((3, 4), np.int64)}
 
     assert backend.shapes_run_for(feed) == [(3, 5), (3, 4)]
-    assert backend.padder.padded_runs == 0
+    assert backend.padded_runs == 0
 
 
 def test_an_output_of_another_shape_than_proved_is_not_cut():

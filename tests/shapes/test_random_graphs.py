@@ -7,11 +7,11 @@ from tests.shapes.random_graphs import FAULTS, try_seed
 
 
 def test_whatever_is_proved_gives_the_unpadded_answer():
-    tallies = {seed: try_seed(seed) for seed in range(1200)}
+    tallies = {seed: try_seed(seed) for seed in range(1000)}
 
     assert not {seed: tally for seed, tally in tallies.items() if any(tally[f] for f in FAULTS)}
     total = sum(tallies.values(), Counter())
-    assert total["right"] > 4000
+    assert total["right"] > 8000
     assert total["cases split"] > 1000
     assert total["axes proved with a mask"] > 100
 

@@ -79,6 +79,7 @@ def _bench(arguments: argparse.Namespace) -> dict[str, Any]:
     model = arguments.model or bench_inputs.built_in_model()
     keywords = {"memory_limit": arguments.memory_limit, "allocator": arguments.allocator}
     keywords["while_compiling"] = "wait"
+    keywords["pad"] = False  # Each shape's figures are those of its own program.
     keywords["providers"], shapes = providers_for(arguments.option), in_turn(arguments.shape)
     keywords |= {} if arguments.all_gpus else {"device": arguments.device}
     keywords |= {} if arguments.model else {"verify": False}  # It would give the CPU's answer.

@@ -20,6 +20,8 @@ from ortrocm.errors import OrtRocmError
 from ortrocm.providers.options import MIGRAPHX
 from ortrocm.session import session_class
 
+Shapes = dict[str, list[int]]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
@@ -48,8 +50,7 @@ def execute(arguments: argparse.Namespace) -> int:
                 session_type(arguments.model, while_compiling="wait", **keywords)
             )
         compiler = _compiler_of(session)
-        for shapes in runs:  # a mistake in the last one should not cost the minutes of the others
-            make_feed(shapes, session.get_inputs())
+        runs = _with_covers(session, runs)
         results: list[dict[str, Any]] = []
         for number, shapes in enumerate(runs, 1):
             feed = make_feed(shapes, session.get_inputs())
@@ -63,6 +64,21 @@ def execute(arguments: argparse.Namespace) -> int:
     report = {"model": arguments.model, "folder": folder, "runs": results}
     print(json.dumps(report, indent=2) if arguments.json else f"The programs are in {folder}.")
     return 0
+
+
+def _with_covers(session: Any, runs: list[Shapes]) -> list[Shapes]:
+    """The whole shapes of each run, and then those that a session may pad such feeds to.
+
+    A mistake in the last one is found here, and so does not cost the minutes of the others.
+    """
+    from ortrocm.model.feeds import make_feed
+
+    feeds = (make_feed(shapes, session.get_inputs()) for shapes in runs)
+    given = [{name: value.shape for name, value in feed.items()} for feed in feeds]
+    owner = session._lifecycle.owner
+    padder, owner.padder = owner.padder, None  # each run here must get a program of its own
+    covers = [each for each in padder.covers_for(given) if each not in given] if padder else []
+    return [{name: list(shape) for name, shape in each.items()} for each in given + covers]
 
 
 def _compiler_of(session: Any) -> Compiler:

@@ -202,6 +202,7 @@ class Programs:
         # not have its program.
         warmed = self._session.warmed
         keep = variant in self._seen or variant in warmed or not self._compiler.may_store
+        keep |= self._compiler.expects_few_shapes
         if keep:
             others = [v for v in self._kept if v.piece == variant.piece and v not in warmed]
             for other in others[: 1 - MOST_KEPT]:

@@ -59,6 +59,7 @@ class Compiler:
     compiles: Compiles = field(default_factory=Compiles)
     patience: waiting.Patience = field(default_factory=waiting.Patience)
     warns_of_many_shapes: bool = True
+    expects_few_shapes: bool = False  # since feeds are padded, so each program will be wanted again
     _shapes: dict[str, set[Shapes]] = field(default_factory=lambda: defaultdict(set))  # by piece
     _paid_for: int = 0  # Compiles that were counted for a child that then gave up.
 
@@ -276,8 +277,8 @@ class Compiler:
             self.warns_of_many_shapes = False
             log.warning(
                 "MIGraphX has compiled %s for %d different shapes, lately %s, and will for each "
-                "new one. Pad the inputs to a few fixed sizes, and compile those ahead of time "
-                "with `ortrocm compile`.",
+                "new one. `print(session.plan)` says why they are not padded. Give the inputs a "
+                "few fixed sizes, and compile those ahead of time with `ortrocm compile`.",
                 self.model,
                 len(shapes),
                 format_shapes(variant.shapes),

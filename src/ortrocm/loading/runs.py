@@ -26,6 +26,7 @@ def run_feed(
     feed: Mapping[str, Any],
     run_options: Any,
     shapes: list[Shape] | None = None,
+    evicts: bool = True,
 ) -> Any:
     """`shapes` are those of the feed's values, if the caller has them already."""
     if shapes is None:
@@ -33,7 +34,8 @@ def run_feed(
         for value in feed.values():  # before Python 3.12 a comprehension costs a call
             shapes.append(value.shape if type(value) is ndarray else shape_of(value))
     if run_options is None and (memory := model.memory) and not model.before_run:
-        return memory.run(method, (model, output_names, feed, None), 0, shapes, exclusive, True)
+        arguments = model, output_names, feed, None
+        return memory.run(method, arguments, 0, shapes, exclusive, True, evicts)
     return run(
         model,
         exclusive,
@@ -42,6 +44,7 @@ def run_feed(
         run_options,
         0,
         dict(zip(feed, shapes, strict=True)),
+        evicts,
     )
 
 
@@ -53,6 +56,7 @@ def run(
     run_options: Any,
     variant: int,
     by_name: dict[str, Shape],
+    evicts: bool = True,
 ) -> Any:
     """Calls `function(*arguments, run_options)`. Runs of one `variant` keep the same outputs."""
     if (memory := model.memory) is None:
@@ -63,11 +67,15 @@ def run(
     if model.programs and isinstance(run_options, onnxruntime.RunOptions):
         function = functools.partial(_terminable, model.programs.patience, run_options, function)
     if run_options is None or not (entries := config_entries(run_options)):
-        result = memory.run(function, (*arguments, run_options), variant, shapes, exclusive, True)
+        result = memory.run(
+            function, (*arguments, run_options), variant, shapes, exclusive, True, evicts
+        )
     else:
         waits = entries.get(NO_SYNCHRONISE, "0") == "0"
         with shrinking_our_gpu(model, run_options, entries) as options:
-            result = memory.run(function, (*arguments, options), variant, shapes, exclusive, waits)
+            result = memory.run(
+                function, (*arguments, options), variant, shapes, exclusive, waits, evicts
+            )
     model.last_shapes = by_name
     return result
 

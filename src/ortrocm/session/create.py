@@ -38,7 +38,7 @@ from ortrocm.providers import builds, installed, options, precision
 from ortrocm.providers.choice import HOST_PROVIDERS, Choice
 from ortrocm.providers.options import CPU, Options
 from ortrocm.providers.trial import Trials, loading_problem
-from ortrocm.session import amd_options, cpu_fallback, enforcement, node_placement
+from ortrocm.session import amd_options, cpu_fallback, enforcement, node_placement, padding
 from ortrocm.session.compile_gate import CompileGate
 from ortrocm.session.cpu_fallback import GpuUnavailable
 from ortrocm.settings import Keywords, Settings, session_settings
@@ -268,6 +268,7 @@ def _create_on_amd(
         owner.check = AnswerCheck(
             recipe, owner.cpu, owner.attributes, compares=compares, unasked=unasked
         )
+    owner.padder = padding.padder_for(recipe, owner.attributes["_inputs_meta"], wanted=wanted.pad)
     return owner
 
 

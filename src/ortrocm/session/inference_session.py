@@ -19,7 +19,15 @@ from ortrocm.memory.plan import MemoryUsage, Plan
 from ortrocm.ort import private
 from ortrocm.ort.private import Stock
 from ortrocm.providers.options import CPU, MIGRAPHX_FAILED, normalised
-from ortrocm.session import cpu_fallback, create, io_binding, native_session, run_async, warming
+from ortrocm.session import (
+    cpu_fallback,
+    create,
+    io_binding,
+    native_session,
+    padding,
+    run_async,
+    warming,
+)
 from ortrocm.session.lifecycle import Lifecycle
 from ortrocm.settings import Keywords, session_settings
 from ortrocm.verification.failure import GpuFailure
@@ -62,6 +70,8 @@ class InferenceSession(Stock):  # type: ignore[misc]
     verify: whether each shape's first answers are compared with the CPU's. The default is to do so
         on MIGraphX alone.
     while_compiling: "wait", or "cpu" to answer from the CPU until MIGraphX has a run's program.
+    pad: whether feeds are padded and split to fit a few MIGraphX programs, where that is proved to
+        keep the answers. It is on by default.
     """
 
     __module__ = "ortrocm"  # so that unpickling the class imports ONNX Runtime first
@@ -88,6 +98,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
         name: str | None = None,
         verify: bool | None = None,
         while_compiling: str | None = None,
+        pad: bool | None = None,
         **kwargs: Any,
     ) -> None:
         if unknown := sorted(kwargs.keys() - _STOCK_KEYWORDS):
@@ -103,6 +114,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
             name,
             verify,
             while_compiling=while_compiling,
+            pad=pad,
         )
         self.__may_fall_back = int(kwargs.get("enable_fallback", 1)) == 1
         self.__disabled_optimizers = set[str]()
@@ -202,7 +214,10 @@ class InferenceSession(Stock):  # type: ignore[misc]
         for each in shapes:  # A mistake in the last should not cost the minutes of the others.
             warming.feed_for(each, self._inputs_meta)
         for each in shapes or [{}]:
-            self.__run(warming.run_and_keep, None, warming.feed_for(each, self._inputs_meta), None)
+            feed, owner = warming.feed_for(each, self._inputs_meta), self._lifecycle.owner
+            self.__run(warming.run_and_keep, None, feed, None)
+            if owner.padder:
+                owner.padder.note_compiled({name: value.shape for name, value in feed.items()})
 
     def compile_stats(self) -> CompileStats:
         """What this session has spent on MIGraphX's programs, and how many it has on the GPU."""
@@ -226,6 +241,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
             owner.plan,
             _steps=(
                 *owner.plan._steps,
+                *([padding.plan_line(owner.padder)] if owner.padder else ()),
                 *(owner.gate.notes() if owner.gate else ()),
                 *owner.check.notes(),
             ),
@@ -334,6 +350,9 @@ class InferenceSession(Stock):  # type: ignore[misc]
         lifecycle = self._lifecycle
         owner = lifecycle.owner
         try:
+            if (padder := owner.padder) and method is LoadedModel.run and padder.wants(feed):
+                steps = padding.NextSteps(cast(GpuOwner, owner), lifecycle.call)
+                return padder.run(steps, output_names, feed, run_options)
             if gate := owner.gate:
                 return gate.run(owner, lifecycle.call, method, output_names, feed, run_options)
             if check := owner.check:

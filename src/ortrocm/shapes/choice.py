@@ -17,9 +17,9 @@ import numpy
 Program = tuple[int, ...]  # A size for each axis that is padded.
 
 MOST_PROGRAMS = 8
-# A chunk from the ladder has about this many elements along the padded axes, such as 4 rows of 128
+# A chunk from the ladder has about this many elements along the padded axes, such as 2 rows of 128
 # tokens. Small chunks waste few rows, and a stream of large batches soon earns larger ones.
-_CHUNK = 512
+_CHUNK = 256
 _BATCH_LADDER = (8, 32, 128, 512, 2048)
 _LENGTH_LADDER = (128, 512, 2048, 8192, 32768)
 _LAUNCH_SECONDS = 0.0001  # No run is taken to cost less than this, however small it is.

@@ -89,6 +89,7 @@ class Chunk:
             if size == padded and not axis.splits:
                 continue
             sizes, growing, exposed = axis.outputs[name]
+            sizes = sizes or (1,) * output.ndim  # MIGraphX gives a scalar a shape.
             as_proved = (
                 output.size
                 and output.ndim == len(sizes)

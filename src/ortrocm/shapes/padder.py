@@ -31,6 +31,8 @@ class Runner(Protocol):
     def run_chunk(self, chunk: Chunk, run_options: Any) -> list[Any]:
         """Runs `chunk.padded()`, and returns `chunk.cut()` of that. May raise PaddingFailed."""
 
+    def count_padded_run(self) -> None: ...
+
 
 class _Group(NamedTuple):
     """Feeds that may share programs, since they agree on every axis that they cannot pad."""
@@ -50,19 +52,26 @@ class Padder:
         """`prove` is called at most once, when a second shape comes."""
         self._prove = prove
         self.proof: Proof | None = None
-        self.padded_runs = 0
         self._first: Shapes | None = None
         self._choices: dict[_Group, Choice] = {}  # The least recently used comes first.
         self._lock = threading.RLock()  # It is never held over a run.
 
+    def wants(self, feed: Feed) -> bool:
+        """If not, the feed may go straight to the next step. This is all that a steady run pays."""
+        if self.proof:
+            return bool(self.proof.axes)
+        if (first := self._first) is None:
+            return True
+        for name, value in feed.items():
+            if type(value) is ndarray and value.shape != first.get(name):
+                return True
+        return False
+
     def run(self, runner: Runner, output_names: Any, feed: Feed, run_options: Any) -> Any:
-        if self.proof and not self.proof.axes:
+        if not (self.wants(feed) and (shapes := _shapes_of(feed))):
             return runner.run_exact(output_names, feed, run_options)
-        shapes = _shapes_of(feed)
-        if shapes and not self.proof and self._first is None:
+        if not self.proof and self._first is None:
             return self._run_first(runner, output_names, feed, run_options, shapes)
-        if not shapes or (not self.proof and shapes == self._first):
-            return runner.run_exact(output_names, feed, run_options)
         proof = self._proved()
         sizes, names = chunks.open_sizes(proof, shapes), _known_names(proof, output_names)
         if not (sizes and names and chunks.has_declared_types(proof, feed)):
@@ -74,6 +83,9 @@ class Padder:
 
     def note_compiled(self, shapes: Shapes) -> None:
         """Lets feeds be padded to a program that was made for exactly these shapes."""
+        if not self.proof and self._first in (None, shapes):
+            self._first = shapes
+            return
         proof = self._proved()
         if (sizes := chunks.open_sizes(proof, shapes)) and (group := _group(proof, sizes)).axes:
             with self._lock:
@@ -148,8 +160,11 @@ class Padder:
             raise
         else:
             with self._lock:
-                choice.note_run(program, seconds)
-                self.padded_runs += program != exact
+                choice.note_compiled(program)
+                if is_loaded(program):  # Otherwise the CPU may have answered.
+                    choice.note_run(program, seconds)
+            if program != exact:
+                runner.count_padded_run()
             return outputs
         try:
             outputs = runner.run_exact(names, feed, run_options)
@@ -184,7 +199,7 @@ class Padder:
 
 def _shapes_of(feed: Feed) -> Shapes | None:
     """Only plain arrays are padded. Lists and OrtValues go to ONNX Runtime as they are."""
-    if type(feed) is not dict:
+    if not isinstance(feed, dict):
         return None
     shapes = {}
     for name, value in feed.items():

@@ -22,6 +22,7 @@ from ortrocm.loading.owner import LONG_WAIT
 from ortrocm.loading.recipe import Recipe
 from ortrocm.loading.runs import run_feed, shape_of
 from ortrocm.model.feeds import is_made_up
+from ortrocm.shapes.chunks import PaddingFailed
 from ortrocm.verification.failure import GpuFailure, how_to_look, migraphx_failure, provider_failure
 from ortrocm.verification.judge import Judge, Judgement, Run, as_scalars, plain
 from ortrocm.verification.rule import Verdict
@@ -30,6 +31,8 @@ from ortrocm.verification.trial import SUSPECTS_TO_CONDEMN, Trial, fingerprint
 log = logging.getLogger(__name__)
 
 _NOTES_SHOWN = 3
+# It ends the key of a padded run: a program's first padded answer is checked apart from its first.
+_PADDED = "padded"
 
 Key = tuple[Any, ...]  # The outputs that are asked for, the inputs' names, and their shapes.
 
@@ -96,7 +99,10 @@ class AnswerCheck:
             shapes.append(value.shape if type(value) is ndarray else shape_of(value))
         if self._tells_programs_apart:
             asked, named, latest, scalars = self._latest
-            if shapes != latest or output_names != asked or (named and [*gpu_feed] != named):
+            if reshaped:
+                key: Key = (*(output_names or ()), None, *gpu_feed, *shapes, _PADDED)
+                scalars = self._settled.get(key)
+            elif shapes != latest or output_names != asked or (named and [*gpu_feed] != named):
                 key = (*(output_names or ()), None, *gpu_feed, *shapes)
                 if (scalars := self._settled.get(key)) is not None:
                     named = [*gpu_feed] if len(set(shapes)) > 1 else None  # Else order is moot.
@@ -105,7 +111,8 @@ class AnswerCheck:
         try:
             outputs = call(run_feed, attempt, output_names, gpu_feed, run_options, shapes)
         except Exception as error:
-            self._ask_the_cpu(error, Run(method, output_names, feed, run_options))
+            if not reshaped:  # The exact shape is tried first.
+                self._ask_the_cpu(error, Run(method, output_names, feed, run_options))
             raise
         if scalars is None:
             outputs, passes = outputs
@@ -185,6 +192,8 @@ class AnswerCheck:
             self._notes[key] = f"not checked for {shapes}, because {reason}"
             self._settle(key)
             return None
+        if key[-1:] == (_PADDED,) and judgement.verdict >= Verdict.SUSPECT:
+            raise PaddingFailed(judgement.reason)  # Only the exact shape can condemn the GPU.
         verdict = trial.verdicts[seen] = judgement.verdict
         self._answered |= verdict is not Verdict.WRONG
         log.debug("The check of %s for %s: %s", self._recipe.source.label, shapes, verdict.name)

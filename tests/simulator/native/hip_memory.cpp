@@ -72,11 +72,23 @@ bool copy_waits(void* to, const void* from, int kind, bool asynchronous) {
   return kind != kDeviceToHost || !pinned().contains(to);
 }
 
+// Zeroes memory without making its pages resident.
+void blank(void* memory, size_t size) {
+  char *start = static_cast<char*>(memory), *end = start + size;
+  char* first = start + -uintptr_t(start) % 4096;
+  char* last = end - uintptr_t(end) % 4096;
+  memset(start, 0, first - start);
+  madvise(first, last - first, MADV_DONTNEED);
+  memset(last, 0, end - last);
+}
+
 int copy(void* to, const void* from, size_t size, int kind, void* stream, bool asynchronous) {
   if (size == 0) return 0;
   if (kind == kHostToDevice) driver().bytes_to_device += size;
   if (kind == kDeviceToHost) driver().bytes_to_host += size;
   size_t moved = driver().skip_arithmetic && size >= 4096 ? 0 : size;
+  // Whatever lay in an output's memory could read as a NaN, which a padded run takes for a leak.
+  if (!moved && kind == kDeviceToHost) blank(to, size);
   return enqueue(
       stream, [=] { memmove(to, from, moved); }, copy_waits(to, from, kind, asynchronous));
 }
