@@ -49,7 +49,9 @@ def test_every_physical_gpu_is_read_at_each_scrape(driver, metric):
 def test_sessions_claims_and_mishaps(driver, metric, tmp_path):
     driver.handle_workspace = 0
     (tmp_path / "chain.onnx").write_bytes(chain(256))
-    session = ortrocm.InferenceSession(tmp_path / "chain.onnx", memory_limit="64MiB", reserve=True)
+    session = ortrocm.InferenceSession(
+        tmp_path / "chain.onnx", memory_limit="64MiB", reserve=True, pad=False
+    )
     session.run(None, mebibytes(2))
     labels = {"gpu": RADEON, "session": "1", "model": "chain.onnx"}
     assert metric("session_memory_held_bytes", **labels) == driver.gpu.allocated

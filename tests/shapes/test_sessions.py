@@ -172,7 +172,8 @@ def test_settings_that_turn_it_off_are_named_in_the_plan(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("ORT_MIGRAPHX_MAX_DYNAMIC_BATCH", "4")
         assert "the provider's own max_dynamic_batch is set" in str(session(pooling()).plan)
-    assert "calibrated" in str(session(pooling(), {"migraphx_fp8_enable": "1"}).plan)
+        patch.setenv("ORT_MIGRAPHX_FP8_ENABLE", "1")
+        assert "calibrated" in str(session(pooling()).plan)
     monkeypatch.setenv("ORTROCM_PAD", "off")
     assert "pad is off" in refusal()
     assert serve(session(pooling(), pad=True), (3, 5), (2, 4)) == LOADED
