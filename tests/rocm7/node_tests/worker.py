@@ -1,6 +1,7 @@
 """Runs node tests on a simulated host, one after another, as they arrive on a connection."""
 
 import os
+import re
 import sys
 import warnings
 from multiprocessing.connection import Connection
@@ -27,10 +28,14 @@ def on_ortrocm(case):
         with ortrocm.InferenceSession(case.model) as session:
             outputs = session.run(None, case.feed)
             provider = session.plan.provider
+            # A first answer may be the CPU's although the session stays, so these tell the rest.
+            remarks = re.findall(r"answers: (.*)", str(session.plan))[1:]
+            second = difference(session.run(None, case.feed), case.expected, case.rtol, case.atol)
     moves = [str(each.message) for each in caught if each.category is ortrocm.CpuFallbackWarning]
     place = "gpu" if provider == MIGRAPHX and not moves else "cpu"
     right = {"outcome": place, "detail": "\n".join(moves)}
     seen = {"provider": provider, "migraphx_runs": gpu.gemms - earlier_runs}
+    seen |= {"remarks": remarks, "second_answer": second}
     return {**(_judged(case, outputs) or right), **seen}
 
 
