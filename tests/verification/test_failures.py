@@ -133,7 +133,7 @@ def test_a_shortage_never_moves_it(driver):
 def test_nor_does_a_shortage_of_which_only_migraphx_knows():
     error = RuntimeError("Failed to call function")
     assert not migraphx_failure(error)
-    vars(error).update(_failed_step=Step.COMPILE, _failure_reason=b"parse: Unknown operator")
+    vars(error).update(_failed_step=Step.COMPILE, _failure_reason=b"std::bad_alloc")
     assert migraphx_failure(error)
     vars(error).update(_failure_reason=b"allocate_gpu: Gpu allocation failed: out of memory")
     assert not migraphx_failure(error)

@@ -167,3 +167,9 @@ def test_a_model_whose_inputs_are_fp16_can_be_suspect():
     feed = {"x": noise()["x"].astype(np.float16)}
     model = graph_of([node("Tanh", ["x"], ["y"])], feed)
     assert verdict(model, feed, lambda y: -y) is Verdict.SUSPECT
+
+
+def test_a_single_number_that_swallows_the_nudge_can_be_suspect():
+    nodes = [node("ReduceMean", ["x"], ["t"]), node("Add", ["t", "four"], ["y"])]
+    model = graph_of(nodes, noise(), four=np.float32(4))
+    assert verdict(model, noise(), lambda y: y * 0.67) is Verdict.SUSPECT

@@ -13,8 +13,9 @@ from ortrocm.providers.options import without_settings
 from ortrocm.text import printable
 
 # The guard records the shortages that it sees. These are MIGraphX's words for those that it does
-# not (allocate_gpu in src/targets/gpu/hip.cpp), and the host's.
-_SHORTAGE = re.compile(r"Memory not available|allocation failed|out of memory|bad_alloc", re.I)
+# not (allocate_gpu in src/targets/gpu/hip.cpp). Its std::bad_alloc is not among them: it gives that
+# for a reduction whose axes are an input, with memory to spare.
+_SHORTAGE = re.compile(r"Memory not available|allocation failed|out of memory", re.I)
 _ACTIONS = {Step.COMPILE: "compile", Step.RUN: "run"}
 
 

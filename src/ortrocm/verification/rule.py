@@ -63,6 +63,7 @@ _LIMITS = {
 }
 _CHUNK = 1 << 18  # Elements that are widened to float64 at a time.
 _PADDED_ROWS = 16
+_FIRMER_NUDGE = 100  # times
 
 
 class _Gap(NamedTuple):
@@ -81,14 +82,14 @@ class Rule:
         return self.sensitivity.marks.get(output, Mark.NOTHING)
 
     def judge(self, feed: Values, gpu: Values, cpu: Values, run_on_cpu: RunOnCpu) -> list[Finding]:
-        """One finding for each output. `run_on_cpu` is called at most once, and on a mismatch."""
+        """One finding for each output. `run_on_cpu` is called only on a mismatch."""
         # A nudge must be at least the last bit of its input's type.
         nudges = {
             name: max(self._limits.nudge, float(np.finfo(value.dtype).eps))
             for name, value in feed.items()
             if _is_float(value)
         }
-        again = functools.cache(lambda: run_on_cpu(_nudged(feed, nudges)))
+        again = functools.cache(lambda times: run_on_cpu(_nudged(feed, nudges, times)))
         constant, findings = _is_constant(feed), []
         with np.errstate(all="ignore"):
             for name in cpu:
@@ -159,15 +160,21 @@ class Rule:
         finding: Finding,
         cpu: list[Array],
         gap: _Gap,
-        again: Callable[[], Values | None],
+        again: Callable[[int], Values | None],
         gain: float,
     ) -> Finding:
         """Some models make much of a little rounding. The CPU then disagrees with itself too."""
         if self._tolerance or self._is_exact(finding.name):
             return finding
-        nudged = tensors_in((again() or {}).get(finding.name))
-        same_form = [a.shape for a in nudged] == [a.shape for a in cpu]
-        moved = self._gap(nudged, cpu).error if same_form else math.inf
+
+        def movement(times: int) -> float:
+            nudged = tensors_in((again(times) or {}).get(finding.name))
+            same_form = [a.shape for a in nudged] == [a.shape for a in cpu]
+            return self._gap(nudged, cpu).error / times if same_form else math.inf
+
+        # An answer of a few numbers, such as a loss, often rounds back to the very same ones.
+        if not (moved := movement(1)) and gain >= _FIRMER_NUDGE:
+            moved = movement(_FIRMER_NUDGE)
         scale = max(gap.norm, 1)
         to_explain = self._limits.error * scale if math.isnan(gap.error) else min(gap.error, scale)
         # An answer that does not move at all has swallowed the nudge, which then shows nothing.
@@ -205,12 +212,12 @@ class Rule:
         return _Gap(math.sqrt(error), math.sqrt(norm), largest, odd)
 
 
-def _nudged(feed: Values, shares: Mapping[str, float]) -> Values:
+def _nudged(feed: Values, shares: Mapping[str, float], times: int) -> Values:
     generator, nudged = np.random.default_rng(0), dict(feed)
     for name, share in shares.items():
         value = feed[name]
         noise = generator.standard_normal(value.shape, np.float32)
-        nudged[name] = np.asarray(value + value * (share * noise), value.dtype)
+        nudged[name] = np.asarray(value + value * (times * share * noise), value.dtype)
     return nudged
 
 
