@@ -59,14 +59,15 @@ bool DeferredSignals::set_handler(int number, py::handle handler) {
   // Python would also reset the C handler and its flags, which the program may have chosen.
   struct sigaction action;
   sigaction(number, nullptr, &action);
+  // No C++ exception is thrown: that may take the loader's lock, whose holder may want the GIL.
+  py::object set = signal_function("signal");
   for (;;) {
-    try {
-      signal_function("signal")(number, handler);
+    if (PyObject* previous = PyObject_CallFunction(set.ptr(), "iO", number, handler.ptr())) {
+      Py_DECREF(previous);
       return sigaction(number, &action, nullptr), true;
-    } catch (py::error_already_set& error) {
-      if (error.matches(PyExc_ValueError)) return false;
-      raised_ = error;  // Python runs pending handlers before it changes one
     }
+    if (PyErr_ExceptionMatches(PyExc_ValueError)) return PyErr_Clear(), false;
+    raised_.emplace();  // Python runs pending handlers before it changes one
   }
 }
 
