@@ -219,6 +219,7 @@ def rocm7(session):
     checks = {
         "embeddings": ("tests.rocm7.embeddings",),
         "padding": ("tests.rocm7.padding",),
+        "stream": ("tests.rocm7.stream",),
         "node_tests": ("tests.rocm7.node_tests",),
         "memory": ("tests.rocm7.memory",),
         "contract": ("pytest", "-n", "auto", "--rocm7", BOTH_MIGRAPHXS),

@@ -5,6 +5,8 @@
 
 import functools
 import gc
+import os
+import tempfile
 
 import onnxruntime
 
@@ -20,10 +22,16 @@ driver = Driver.attach()
 print(f"ONNX Runtime {onnxruntime.__version__}, {distribution()}")
 ratios = {name: [] for name in WORKLOADS}
 unpadded = functools.partial(ortrocm.InferenceSession, pad=False)  # The need is the whole feed's.
-for library in (session_class(), unpadded):  # stock first, before any hook
+cache = tempfile.TemporaryDirectory()
+os.environ["ORTROCM_CACHE_DIR"] = cache.name
+# Stock is first, before any hook. The first pass of ortrocm compiles, and the second loads.
+for library in (session_class(), unpadded, unpadded):
     for name, workload in WORKLOADS.items():
         ratios[name].append(workload.peak(driver, library) / workload.need)
         gc.collect()
-for name, (stock, ours) in ratios.items():
+for name, (stock, compiling, ours) in ratios.items():
     need = WORKLOADS[name].need / MIB
-    print(f"{name}: need {need:.0f} MiB; stock {stock:.2f}x; ortrocm {ours:.2f}x")
+    print(
+        f"{name}: need {need:.0f} MiB; stock {stock:.2f}x; "
+        f"ortrocm {ours:.2f}x, and {compiling:.2f}x with its compiling process"
+    )

@@ -5,6 +5,7 @@
 // adviser can tell the user and other processes that they are still under way.
 #include "migraphx.h"
 
+#include <malloc.h>
 #include <unistd.h>
 
 #include <future>
@@ -12,6 +13,7 @@
 
 #include "../compiler/turn.h"
 #include "../hooks/current_call.h"
+#include "../hooks/hip_hooks.h"
 #include "../hooks/kept_program.h"
 #include "../hooks/loaded_library.h"
 #include "../hooks/migraphx_reasons.h"
@@ -43,6 +45,13 @@ void releasing_gil(Work work) {
   PyThreadState* state = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
   work();
   if (state) parking_at_exit([&] { PyEval_RestoreThread(state); });
+}
+
+// glibc keeps freed memory that lies below anything in use, and MIGraphX frees much of that.
+void trim_host_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
 }
 
 struct Consultation {
@@ -82,6 +91,13 @@ struct Consultation {
     request.call.model->stale = request.abandoned = true;
   }
 
+  // It succeeds if the session could be given so many bytes now.
+  void start_trial_allocation(size_t size) {
+    start([size] {
+      return hooks::could_allocate(size) ? hooks::migraphx::kSuccess : hooks::migraphx::kFailure;
+    });
+  }
+
   void start_save(std::string path) {
     start([&request = request, path] { return request.save(path); });
   }
@@ -108,7 +124,9 @@ struct Consultation {
       auto& driver = static_cast<HipDriver&>(request.call.model->gpu.driver());
       Hip::OnDevice device(driver.hip, request.device);
       hooks::Scoped in_call(hooks::current_call, &request.call);
-      return work();
+      int status = work();
+      trim_host_memory();  // A load or a save holds about three copies of the weights.
+      return status;
     });
   }
 
@@ -168,8 +186,11 @@ auto of_request(Read read) {
 
 void bind_request(py::module_& module) {
   py::class_<KeptProgram>(module, "KeptProgram")
-      .def("hold", &KeptProgram::hold, py::arg("lasting"))
+      .def("hold", &KeptProgram::hold)
       .def_property_readonly("loaded", &KeptProgram::is_loaded);
+  using hooks::SharedWeights;
+  py::class_<SharedWeights, std::shared_ptr<SharedWeights>>(module, "SharedWeights")
+      .def(py::init<>());
   py::class_<Consultation> request(module, "MigraphxRequest");
   py::enum_<Request::Kind>(request, "Kind")
       .value("PARSE", Request::kParse)
@@ -203,6 +224,12 @@ void bind_request(py::module_& module) {
     memory::Lock lock;
     return r.call.refusal || r.call.model->failure;
   });
+  property("uploads", [](Request& r) { return r.uploads; });
+  property("program_needs", [](Request& r) { return r.call.program_needs; });
+  property("program_holds", [](Request& r) {
+    memory::Lock lock;
+    return *r.call.program;
+  });
   property("failed", [](Request& r) { return r.status.value_or(0) != 0; });
   property("interrupted", [](Request&) {
     return DeferredSignals::current && DeferredSignals::current->will_raise();
@@ -223,6 +250,12 @@ void bind_request(py::module_& module) {
       .def("fail", &Consultation::fail, py::arg("reason") = "")
       .def("abandon", &Consultation::abandon, py::arg("succeeding"))
       .def("make_model_stale", of_request([](Request& r) { r.call.model->stale = true; }))
+      .def("share",
+           [](Consultation& self, std::shared_ptr<SharedWeights> weights, hooks::Uploads expected) {
+             self.request.weights = std::move(weights);
+             self.request.uploads = std::move(expected);
+           })
+      .def("start_trial_allocation", &Consultation::start_trial_allocation)
       .def("start_load", &Consultation::start_load)
       .def("start_compile", &Consultation::start_compile)
       .def("start_save", &Consultation::start_save)
@@ -246,6 +279,8 @@ void bind_migraphx(py::module_& module) {
                return hooks::migraphx::install(library, hip, consult_python);
              });
   module.def("note_migraphx_reasons", hooks::migraphx::note_reasons, WithoutGil());
+  module.def("hook_uploads", hooks::hook_uploads, WithoutGil());
+  module.def("trim_host_memory", trim_host_memory, WithoutGil());
   module.def("library_image", [](const std::string& path) {
     std::vector<std::string_view> parts;
     {

@@ -19,7 +19,7 @@ class Digests {
     auto work = [job = job_, paths = std::move(paths)] {
       for (const std::string& path : paths) {
         int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-        job->digests.push_back(model::digest_of(file));
+        job->digests.push_back(model::digest_of_file(file));
         if (file >= 0) close(file);
       }
     };

@@ -9,6 +9,7 @@
 #include "loaded_library.h"
 #include "mapped_file.h"
 #include "search_hooks.h"
+#include "shared_weights.h"
 
 namespace ortrocm::hooks {
 namespace {
@@ -52,6 +53,11 @@ int allocate(LibraryKind kind, void** pointer, size_t size) {
   Scoped scope(inside_library, true);
   *pointer = nullptr;
   Lock lock;
+  UploadWatch* watch = kind == LibraryKind::kCompiler ? UploadWatch::current : nullptr;
+  if (watch && (*pointer = watch->lend(lock, size))) {
+    memory::library_memory.take_out_of_tally(*pointer);
+    return kSuccess;
+  }
   auto from_driver = [&] {
     int status = real().malloc(pointer, size);
     // From ROCm 7 the error would stay, and fail the next kernel of a library that has recovered.
@@ -61,12 +67,15 @@ int allocate(LibraryKind kind, void** pointer, size_t size) {
   // The provider's arena outlasts any program.
   memory::Tally program = kind == LibraryKind::kProvider ? nullptr : call->program;
   int status = memory::library_memory.allocate(lock, *call, pointer, size, from_driver, program);
+  if (watch && status == kSuccess) watch->note_allocation(lock, *pointer, size);
+  if (program && status == kOutOfMemory) call->program_needs = *program + size;
   if (status != kOutOfMemory || kind != LibraryKind::kFragile) return status;
   return substitute_host_memory(lock, *call, pointer, size);
 }
 
 int hooked_free(void* pointer) {
   Lock lock;
+  if (release_weight(lock, pointer)) return kSuccess;
   if (substitutes.erase(pointer)) return lock.released([&] { return real().host_free(pointer); });
   return memory::library_memory.free(lock, pointer, [&] { return real().free(pointer); });
 }
@@ -200,6 +209,12 @@ bool hook(const LoadedLibrary& library) {
 }
 
 }  // namespace
+
+bool could_allocate(size_t size) {
+  void* pointer = nullptr;
+  return allocate(LibraryKind::kCompiler, &pointer, size) == kSuccess &&
+         hooked_free(pointer) == kSuccess;
+}
 
 std::vector<std::string> install(const Hip& hip, Setup setup) {
   if (!installation) {

@@ -33,6 +33,9 @@ struct Setup {
   std::string thread_starter;                // the prefix of the one that starts a model's threads
 };
 
+// Tries an allocation as MIGraphX would make it, so that a refusal is recorded on the current call.
+bool could_allocate(size_t size);
+
 // Hooks the libraries that are loaded, and those that will be. The first call decides the setup and
 // the copy of HIP. Returns the paths of listed libraries whose hipMalloc calls go somewhere else.
 // It takes the loader's lock, and must not run on two threads at once.

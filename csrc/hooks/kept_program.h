@@ -22,8 +22,9 @@ class KeptProgram {
     if ((real = real_.lock())) model_->gpu.supply.spares.remove(real);
   }
 
-  void hold(bool lasting) {
+  void hold(bool lasting, bool irreplaceable) {
     lasting_ = lasting;
+    cost_.irreplaceable = irreplaceable;
     use();
   }
 

@@ -239,8 +239,12 @@ int compile(void* handle, void* target, void* options) {
     return record_failure(kFailure, Step::kCompile);
   }
   request.compile = [&] {
-    int status = parse_now(request.program);
-    return status ? status : compile_real(program ? request.program.real.get() : handle);
+    if (int status = parse_now(request.program)) return status;
+    std::optional<UploadWatch> watch;
+    if (request.weights) watch.emplace(request.weights, Uploads());
+    int status = compile_real(program ? request.program.real.get() : handle);
+    if (watch && status == kSuccess) request.uploads = watch->finish().uploads;
+    return status;
   };
   adviser(request);
   int status = request.status ? *request.status : in_turn(request.compile);
@@ -355,11 +359,32 @@ const std::vector<Hook>& all_hooks() {
 }  // namespace
 
 int Request::load(const std::string& path) {
-  void* loaded = nullptr;
-  int result = with_file_options(
-      [&](void* options) { return behind<load_file>(&loaded, path.c_str(), options); });
-  if (result == kSuccess) program.real = owning(loaded);
-  return result;
+  auto load_into = [&](std::shared_ptr<void>& real) {
+    void* loaded = nullptr;
+    int result = with_file_options(
+        [&](void* options) { return behind<load_file>(&loaded, path.c_str(), options); });
+    if (result == kSuccess) real = owning(loaded);
+    return result;
+  };
+  if (!weights) return load_into(program.real);
+  // Once a load has shown what the program uploads, a second one can share that.
+  for (bool may_share = true, has_loaded_twice = false;;) {
+    std::shared_ptr<void> real;
+    UploadWatch watch(weights, may_share ? uploads : Uploads());
+    int result = load_into(real);
+    if (watch.has_mispredicted() && !call.refusal) {
+      may_share = false;
+      continue;
+    }
+    if (result != kSuccess || watch.has_mispredicted()) return kFailure;
+    auto outcome = watch.finish();
+    bool was_known = std::exchange(uploads, outcome.uploads) == outcome.uploads;
+    if (may_share && !was_known && !std::exchange(has_loaded_twice, true) &&
+        outcome.duplicated >= memory::kPage)
+      continue;
+    program.real = real;
+    return kSuccess;
+  }
 }
 
 int Request::save(const std::string& path) const {

@@ -15,6 +15,7 @@
 
 #include "../memory/call.h"
 #include "../query/hip.h"
+#include "shared_weights.h"
 
 namespace ortrocm::hooks::migraphx {
 
@@ -68,6 +69,9 @@ struct Request {
   std::function<int()> compile = {};
   std::optional<int> status = {};
   bool abandoned = false;  // its caller has stopped waiting, so a failure is not MIGraphX's
+  // If the adviser sets `weights`, the program shares them, and `uploads` is brought up to date.
+  std::shared_ptr<SharedWeights> weights = {};
+  Uploads uploads = {};
   int load(const std::string& path);
   int save(const std::string& path) const;
 

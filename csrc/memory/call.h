@@ -82,6 +82,7 @@ struct Call {
   std::vector<Block*> weight_blocks;
   uint64_t allocated = 0;
   uint64_t taken_by_libraries = 0;
+  uint64_t program_needs = 0;  // at the least, if MIGraphX was refused memory for a program
   bool changed_program = false;
   Tally program;                          // of the one that it has compiled or loaded last
   std::pair<const void*, size_t> upload;  // where its latest hipMemcpy went, and the size

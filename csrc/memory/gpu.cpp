@@ -120,7 +120,7 @@ bool Gpu::free(Call* call, void* pointer) {
 void Gpu::trim(Account& account, bool rest) {
   Lock lock;
   account.resting |= rest;
-  while (supply.drop_spare(lock, &account, false)) continue;
+  while (supply.drop_spare(lock, &account, false, rest)) continue;
   pool.trim(lock, account);
 }
 

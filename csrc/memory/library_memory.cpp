@@ -48,6 +48,11 @@ int LibraryMemory::free(Lock& lock, void* pointer, const std::function<int()>& f
   return status;
 }
 
+void LibraryMemory::take_out_of_tally(void* pointer) {
+  Pages& pages = pages_.at(starts_.at(pointer));
+  if (Tally tally = std::exchange(pages.tally, nullptr)) *tally -= pages.size;
+}
+
 void LibraryMemory::Pages::count(int64_t change) const {
   account->set_held(account->held + change);
   if (tally) *tally += change;

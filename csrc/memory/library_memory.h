@@ -18,6 +18,9 @@ class LibraryMemory {
   // The same for a hipFree, of any pointer.
   int free(Lock& lock, void* pointer, const std::function<int()>& free);
 
+  // For an allocation that several programs now share, so that dropping one would not free it.
+  void take_out_of_tally(void* pointer);
+
  private:
   // One large allocation, or one page that small ones share. It counts for whoever came first.
   struct Pages {

@@ -20,6 +20,7 @@ class Spares {
   struct Cost {
     Tally gpu;
     uint64_t host;
+    bool irreplaceable = false;  // making it again takes long, so idleness alone does not drop it
   };
 
   // What those that are not in use may hold together.
@@ -42,10 +43,10 @@ class Spares {
   bool any() const { return !spares_.empty(); }
 
   // The least recently used one that nobody else holds, or null. With an account, only its own.
-  Object take(const Account* only, bool lasting) {
+  Object take(const Account* only, bool lasting, bool for_idleness) {
     for (auto spare = spares_.begin(); spare != spares_.end(); ++spare) {
       if ((only && spare->account != only) || spare->in_use()) continue;
-      if (spare->lasting != lasting) continue;
+      if (spare->lasting != lasting || (for_idleness && spare->cost.irreplaceable)) continue;
       Object object = std::move(spare->object);
       spares_.erase(spare);
       return object;

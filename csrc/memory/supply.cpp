@@ -198,9 +198,9 @@ void Supply::give_back_resting(Lock& lock) {
   release(lock, chosen);
 }
 
-bool Supply::drop_spare(Lock& lock, const Account* only, bool even_lasting) {
-  auto spare = spares.take(only, false);
-  if (!spare && even_lasting) spare = spares.take(only, true);
+bool Supply::drop_spare(Lock& lock, const Account* only, bool even_lasting, bool for_idleness) {
+  auto spare = spares.take(only, false, for_idleness);
+  if (!spare && even_lasting) spare = spares.take(only, true, for_idleness);
   if (!spare) return false;
   lock.released([&] { driver_.blocking([&] { spare.reset(); }); });
   return true;

@@ -62,7 +62,8 @@ class Supply {
                  CallId stay_since = kNever);
   void give_back_resting(Lock& lock);
   // False if there is none that would free anything. With an account, only one of its own.
-  bool drop_spare(Lock& lock, const Account* only, bool even_lasting = true);
+  bool drop_spare(Lock& lock, const Account* only, bool even_lasting = true,
+                  bool for_idleness = false);
 
   // Drops spares until the rest are within `spares.allowance`.
   void fit_spares(Lock& lock, const Account& account);

@@ -1,4 +1,4 @@
-// Tells whether files still hold the same bytes, several times faster than SHA-256 would.
+// Tells whether two contents are the same, several times faster than SHA-256 would.
 //
 // It is the NH hash of each block, and a polynomial over those, as in VHASH (Krovetz, "Message
 // authentication on 64-bit architectures"). With a random key, two contents of n blocks collide
@@ -7,10 +7,16 @@
 
 #include <cstdint>
 #include <optional>
+#include <string_view>
 
 namespace ortrocm::model {
 
+uint64_t digest_of(std::string_view bytes);
+
 // Of a plain file, whose position is left alone. Nothing on an error.
-std::optional<uint64_t> digest_of(int descriptor);
+std::optional<uint64_t> digest_of_file(int descriptor);
+
+// The same under a fixed key. It may be stored, but proves nothing, since that key is no secret.
+uint64_t fingerprint_of(std::string_view bytes);
 
 }  // namespace ortrocm::model

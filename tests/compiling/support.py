@@ -104,6 +104,10 @@ def start(source, factor, feed=None, options=None, **keywords):
 COMPILED, LOADED = (1, 0), (0, 1)
 
 
+# With this variable, each program has weights of its own.
+UNSHARED = {"MIGRAPHX_ENABLE_GEMM_TUNING": "1"}
+
+
 def cache_root():
     return Path(os.environ["XDG_CACHE_HOME"], "ortrocm")
 

@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 from ortrocm.cli import bench_timing, main
 from ortrocm.model import tiny_models
 from tests.models import rows
-from tests.support import builds, host, python
+from tests.support import builds, cli, host, python
 
 from .support import (
     COMPILED,
@@ -178,3 +178,29 @@ def test_bench_reports_compiles_apart_from_runs(command, path, monkeypatch):
     assert (cold["compiles"], cold["loads"], cold["load_seconds"]) == (1, 0, 0)
     assert cold["compile_seconds"] > 0
     assert "compile:    0 compiled in 0.00 s, 1 loaded from the cache" in command("bench", path)
+
+
+@on_migraphx
+@host("radeon")
+def test_check_compiles_nothing(command, path, tmp_path, driver):
+    (static := tmp_path / "static.onnx").write_bytes(times(2, batch=4))
+    for model, arguments in ((static, []), (path, shapes("x=1x8"))):
+        before = driver.compiles
+        assert f"lacks {model} for x=" in command("compile", model, "--check", *arguments, status=1)
+        assert driver.compiles == before
+        command("compile", model, *arguments)
+        before = driver.compiles
+        assert "cached" in command("compile", model, "--check", *arguments)
+    assert "x=3x8" in command("compile", path, "--check", *shapes("x=1x8", "x=3x8"), status=1)
+    assert driver.compiles == before
+
+
+@on_migraphx
+@host("radeon")
+def test_compile_prints_json_alone_and_fails_past_the_caches_limit(tmp_path, driver, monkeypatch):
+    (path := tmp_path / "model.onnx").write_bytes(times(2, width=512))  # of 1 MiB
+    driver.compiler_prints = 1
+    assert json.loads(cli("compile", path, "--json").stdout)["runs"][0]["compiles"] == 1
+    monkeypatch.setenv("ORTROCM_CACHE_LIMIT", "2.5MiB")
+    result = cli("compile", path, *shapes("x=2x512", "x=3x512", "x=4x512"))
+    assert (result.returncode, "Raise ORTROCM_CACHE_LIMIT" in result.stderr) == (1, True)

@@ -18,6 +18,7 @@ from tests.support import NO_GUARD, host, in_threads
 from .support import (
     COMPILED,
     LOADED,
+    UNSHARED,
     check,
     cost,
     on_migraphx,
@@ -66,7 +67,7 @@ def test_shapes_that_come_back_are_free(driver, monkeypatch):
     assert cycle(session(times(2)), [1, 2, 3] * 20) == (6, 0)
 
 
-@host("radeon")
+@host("radeon", env=UNSHARED)
 def test_kept_programs_give_way(driver):
     source, weight = times(2, width=WIDE), 16 * MIB
 

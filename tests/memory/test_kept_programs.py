@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import ortrocm
-from tests.compiling.support import cost
+from tests.compiling.support import UNSHARED, cost, saved
 from tests.models import blank_rows, chain
 from tests.runs import leave_free, start_hip
 from tests.simulator.hosts import GIB, MIB
@@ -29,7 +29,7 @@ def kept(session, size=WEIGHT):
     return session.memory_usage().held // size - 1
 
 
-@host("radeon", env={"ORTROCM_CACHE_DIR": "off"})
+@host("radeon", env={**UNSHARED, "ORTROCM_CACHE_DIR": "off"})
 def test_another_process_fits_beside_a_model_of_many_shapes(driver):
     leave_free(driver, GIB)
     session = ortrocm.InferenceSession(chain(WIDE, 4))
@@ -38,11 +38,11 @@ def test_another_process_fits_beside_a_model_of_many_shapes(driver):
     python(f"from tests.simulator.clients import client\nassert client().client_allocate({size})")
 
 
-@host("radeon")
+@host("radeon", env=UNSHARED)
 def test_all_sessions_share_a_tenth_of_what_is_free(driver):
     start_hip()
     leave_free(driver, 400 * MIB)
-    first, second = (ortrocm.InferenceSession(chain(WIDE)) for _ in range(2))
+    first, second = (ortrocm.InferenceSession(saved(chain(WIDE))) for _ in range(2))
     run(first, [1, 2, 3, 4] * 2)
     assert kept(first) == 2
     assert run(first, [3, 2, 4]) == (0, 0)  # the most recently used
@@ -54,18 +54,18 @@ def test_all_sessions_share_a_tenth_of_what_is_free(driver):
     assert (kept(first), kept(second)) == (0, 1)
 
 
-@host("radeon")
+@host("radeon", env=UNSHARED)
 def test_a_program_counts_with_all_that_it_has_allocated(driver):
     """These weights are tiny, and the scratch between the layers is not."""
     start_hip()
     leave_free(driver, 400 * MIB)
-    session, large = ortrocm.InferenceSession(chain(256, 2)), 48 * 1024
+    session, large = ortrocm.InferenceSession(saved(chain(256, 2))), 48 * 1024
     run(session, [1, 2, large] * 2, 256)
     assert run(session, [1, 2], 256) == (0, 0)
     assert run(session, [large], 256) != (0, 0)
 
 
-@host("radeon")
+@host("radeon", env=UNSHARED)
 @pytest.mark.parametrize("limited", ["session", "process"])
 def test_a_limit_takes_the_place_of_the_tenth(limited, driver):
     start_hip()
@@ -77,7 +77,7 @@ def test_a_limit_takes_the_place_of_the_tenth(limited, driver):
     assert kept(session) == 3
 
 
-@host("radeon", meminfo=True)
+@host("radeon", meminfo=True, env=UNSHARED)
 def test_kept_programs_answer_to_the_hosts_memory_even_under_a_limit():
     def leave_on_host(size):
         Path("/proc/meminfo").write_text(f"MemAvailable: {size // 1024} kB\n")

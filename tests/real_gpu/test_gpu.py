@@ -15,7 +15,7 @@ from ortrocm.hardware import libraries
 from ortrocm.hardware.memory import SOURCES
 from ortrocm.sizes import MIB, format_size
 from tests.models import chain, mebibytes, minilm, rows, tokens
-from tests.support import AMD, CPU, python
+from tests.support import AMD, CPU, MIGRAPHX, python
 
 pytestmark = [pytest.mark.rocm, pytest.mark.usefixtures("rocm_strict")]
 # Drivers round, and HIP keeps some freed blocks for itself.
@@ -118,3 +118,17 @@ def test_speed_against_stock(device, note):
         np.testing.assert_array_equal(*(run() for run in runs))
         mine, theirs = seconds_per_call(*runs, calls=20)
     note(f"a run of 4 MatMuls: {duration(mine)}; stock: {duration(theirs)}; {mine / theirs:.2f}x")
+
+
+@pytest.mark.real_kernels
+def test_runs_leave_shared_weights_unchanged(device, note):
+    """A program that wrote into a shared weight would change the answers of the others."""
+    feeds = [tokens(1, length) for length in (16, 32, 64)]
+    with ortrocm.InferenceSession(minilm(), memory_limit="50%", pad=False) as session:
+        first = [session.run(None, feed)[0] for feed in feeds]
+        for _ in range(20):
+            for feed, answer in zip(feeds, first, strict=True):
+                np.testing.assert_allclose(session.run(None, feed)[0], answer, atol=1e-5)
+        kept, held = session.compile_stats().kept, session.memory_usage().held
+        note(f"{kept} programs hold {format_size(held)}")
+        assert AMD != MIGRAPHX or (kept == 3 and "weights: shared" in str(session.plan))

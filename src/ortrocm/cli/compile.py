@@ -12,8 +12,10 @@ from typing import Any
 
 from ortrocm import settings
 from ortrocm.cli import bench
+from ortrocm.cli.ending import stdout_to_stderr
 from ortrocm.cli.options import add_option_argument
 from ortrocm.cli.shapes import in_turn
+from ortrocm.compiling import dry_run
 from ortrocm.compiling.cache_key import format_shapes
 from ortrocm.compiling.compiler import Compiler
 from ortrocm.errors import OrtRocmError
@@ -28,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     bench.add_shape_argument(parser, "an input's shape; name the input again for another program")
     add_option_argument(parser, "a provider option that the program will pass too")
     parser.add_argument("--device", help='an index, PCI address or UUID, or "auto"')
+    parser.add_argument(
+        "--check", action="store_true", help="compile nothing; exit 0 only if all is cached"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -45,7 +50,9 @@ def execute(arguments: argparse.Namespace) -> int:
     keywords = {"providers": [(MIGRAPHX, options)], "device": arguments.device, "require_gpu": True}
     keywords["verify"] = False  # a pass on made-up inputs would not be stored
     with bench.runtime_errors(), killed_by_ctrl_c(), contextlib.ExitStack() as stack:
-        with _progress("Loading the model"):
+        if arguments.check:
+            stack.enter_context(_only_checking(folder))
+        with _progress("Loading the model"), stdout_to_stderr():
             session = stack.enter_context(
                 session_type(arguments.model, while_compiling="wait", **keywords)
             )
@@ -55,7 +62,7 @@ def execute(arguments: argparse.Namespace) -> int:
         for number, shapes in enumerate(runs, 1):
             feed = make_feed(shapes, session.get_inputs())
             text = format_shapes(tuple((name, value.shape) for name, value in feed.items()))
-            with _progress(title := f"[{number}/{len(runs)}] {text}"):
+            with _progress(title := f"[{number}/{len(runs)}] {text}"), stdout_to_stderr():
                 session.run(None, feed)
             _check_stored(compiler)
             results.append(_result(feed, compiler, results))
@@ -81,6 +88,21 @@ def _with_covers(session: Any, runs: list[Shapes]) -> list[Shapes]:
     return [{name: list(shape) for name, shape in each.items()} for each in given + covers]
 
 
+@contextlib.contextmanager
+def _only_checking(folder: str) -> Iterator[None]:
+    """It loads each program, so a damaged one counts as missing."""
+    with dry_run.compiling_nothing() as lacking:
+        try:
+            yield
+        except Exception:
+            if not lacking:
+                raise
+    if lacking:
+        raise OrtRocmError(
+            f"The cache in {folder} lacks {lacking[0]}. Run the same command without --check."
+        )
+
+
 def _compiler_of(session: Any) -> Compiler:
     compiler: Compiler | None = session._lifecycle.owner.compiler
     if not compiler:
@@ -97,6 +119,11 @@ def _check_stored(compiler: Compiler) -> None:
         raise OrtRocmError(f"The cache has not been filled: {reason}.")
     if not compiler.compiles.count + compiler.compiles.loads:
         raise OrtRocmError("There is nothing to compile: MIGraphX takes no part of this model.")
+    if compiler.has_lost_entries():
+        raise OrtRocmError(
+            "The cache has not been filled: these programs pass its limit together, so the later "
+            "have replaced the earlier. Raise ORTROCM_CACHE_LIMIT."
+        )
 
 
 def _result(

@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from ortrocm.compiling import cache_lock
 from ortrocm.compiling.cache_notes import MALFORMED, Notes, Tally
@@ -31,6 +31,7 @@ DEFAULT_LIMIT = 16 * GIB
 _PROGRAM, _RECORD = "program.mxr", "entry.json"
 _SECOND_TRY = "second-try"
 _PASS = ".passed"
+_UPLOADS = "uploads.json"
 _NAME = re.compile(r"([0-9a-f]{64})(\.lock|\.[0-9a-f]+\.part)?")
 _CHUNK = 2**20
 # A full cache is emptied to this share of its limit, so that the next stores need no count.
@@ -120,6 +121,14 @@ class CacheFolder:
                 except OSError as error:
                     if error.errno != errno.ENOTEMPTY:  # else another process has just stored it
                         raise
+
+    def read_uploads(self, key: str) -> Any:
+        return json.loads((self._path / key / _UPLOADS).read_bytes())
+
+    def write_uploads(self, key: str, uploads: object) -> None:
+        """They are in the entry, so that they go when the program does."""
+        (path := self._path / key / _UPLOADS).touch(self._path.stat().st_mode & 0o666)
+        path.write_text(json.dumps(uploads))
 
     def has_pass(self, key: str, name: str) -> bool:
         return (self._path / key / f"{name}{_PASS}").exists()

@@ -11,7 +11,7 @@ from ortrocm import _native
 from ortrocm.compiling.cache_folder import digest_of_file
 from ortrocm.compiling.library_digests import digest_of_library
 from ortrocm.hardware import hip, libraries
-from ortrocm.model.outline import graph_fields, read_outline
+from ortrocm.model.outline import Outline, graph_fields, read_outline
 from ortrocm.settings import CacheSettings
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
@@ -42,6 +42,7 @@ class Piece:
     inputs: dict[str, tuple[int, ...]]  # as declared, with 0 for an open dimension
     files: dict[str, str]  # its external weights: the digest of each path
     size: int  # in bytes, with those files
+    outline: Outline
 
     def file_states(self) -> list[FileState]:
         return [_state(path) for path in self.files]
@@ -82,7 +83,9 @@ class Pieces:
         weights = set(outline.initializers)
         inputs = {name: outline.inputs[name] for name in sorted(outline.inputs.keys() - weights)}
         size = len(content) + sum(_status(path).st_size for path in paths)
-        return Piece(_digest(_digest_of_model(content), *files.values()), inputs, files, size)
+        return Piece(
+            _digest(_digest_of_model(content), *files.values()), inputs, files, size, outline
+        )
 
     def _digest_once(self, path: str) -> str:
         if (state := _state(path)) not in self._file_digests:

@@ -5,6 +5,7 @@ one sees what MIGraphX is given. csrc/hooks/migraphx_hooks.h is the other half: 
 whenever a program is parsed or compiled, which a run with unchanged shapes never does.
 """
 
+import functools
 import itertools
 import re
 import threading
@@ -15,20 +16,22 @@ from typing import Protocol
 
 from ortrocm import _native, settings
 from ortrocm._native import MigraphxRequest
-from ortrocm.compiling import cache_key
+from ortrocm.compiling import cache_key, weight_sharing
 from ortrocm.compiling.cache_key import FileState, Piece, Pieces, Uncacheable, Variant
 from ortrocm.compiling.compiler import Compiler
 from ortrocm.compiling.elsewhere import Elsewhere
 from ortrocm.compiling.forecast import Forecast
 from ortrocm.compiling.job import Job
 from ortrocm.compiling.passes import Passes
+from ortrocm.compiling.thrashing import Thrashing
 from ortrocm.compiling.waiting import Left
 from ortrocm.hardware import hip, libraries
 from ortrocm.memory import host
 from ortrocm.memory.account import SessionAccount
+from ortrocm.model.outline import Outline
 
-# For each piece. Programs cannot share weights, so each one holds a copy of them.
-MOST_KEPT = 8
+# For each piece. Each holds its scratch and library handles, and the weights on the host.
+MOST_KEPT = 16
 # Of a GPU's free memory, for all kept programs of sessions that have no limit.
 KEPT_SHARE = 0.1
 # Functions that need no hook: they neither take a program nor change how one is made.
@@ -44,6 +47,8 @@ _programs: "weakref.WeakValueDictionary[int, Programs]" = weakref.WeakValueDicti
 
 class Source(Protocol):
     """What a session knows of its model."""
+
+    outline: Outline
 
     @property
     def label(self) -> str: ...
@@ -70,8 +75,22 @@ class SessionCache:
         self.compiler = Compiler(wanted, source.label, may_store)
         self.elsewhere = Elsewhere(self.compiler, account)
         self.forecast = Forecast(options)
+        self.thrashing = Thrashing(source.label, account, MOST_KEPT)
+        self.uploads = weight_sharing.KnownUploads(wanted, may_store=may_store)
+        given = [f"{name}={value}" for name, value in options.items()]
+        self.why_not_shared = (
+            weight_sharing.obstacle(source.outline, given)
+            if account.guarded
+            else "the guard is off"
+        )
         self.warmed: set[Variant] = set()
         self.postpones = False  # Whether a load that has left its wait is to succeed all the same.
+
+    def note_on_weights(self) -> str:
+        """The line for the plan."""
+        if self.why_not_shared:
+            return f"weights: a copy for each program, because {self.why_not_shared}"
+        return "weights: shared among its programs"
 
     def serve(self, memory: _native.ModelMemory) -> "Programs":
         """Call it before the model is loaded, and keep the result for as long as the model."""
@@ -124,6 +143,8 @@ class Programs:
         self._may_keep = may_keep and not self._compiler.settings.recompile
         self._pieces, self._tickets = Pieces(), itertools.count(1)
         self._parsed: dict[int, _Parsed] = {}  # by ticket, until they are compiled
+        self._irreplaceable: set[Variant] = set()  # Only a compile would bring these back.
+        self._weights = _native.SharedWeights()
         self._seen: set[Variant] = set()
         self._kept: dict[Variant, _native.KeptProgram] = {}  # the least recently used first
         self._keys: dict[Variant, str] = {}
@@ -198,26 +219,45 @@ class Programs:
         job = Job(ingredients, piece, parsed.folder, parsed.shaped, parsed.file_states)
         self._session.forecast.note_job(job)
 
-        # A shape is worth another copy of the weights once it has come back, or if the disk must
-        # not have its program.
+        # A program is worth its memory once its shape has come back.
         warmed = self._session.warmed
-        keep = variant in self._seen or variant in warmed or not self._compiler.may_store
+        keep = variant in self._seen or variant in warmed
         keep |= self._compiler.expects_few_shapes
         if keep:
             others = [v for v in self._kept if v.piece == variant.piece and v not in warmed]
             for other in others[: 1 - MOST_KEPT]:
                 del self._kept[other]
         self._limit_kept(piece)
+        expected = self._share_weights(request, job)
         if self._session.elsewhere.obtain(request, job):
+            if request.uploads != expected:
+                self._session.uploads.put(job.key, request.uploads)
+            if variant in self._seen and self._may_keep:
+                loaded = {variant, *self.loaded()}
+                self._session.thrashing.note_return(variant, request.program_holds, loaded)
+            if not self._session.elsewhere.can_load(job):
+                self._irreplaceable.add(variant)
+            self._compiler.compiles.keys.add(job.key)
             self._seen.add(variant)
             self._keys[variant] = job.key
             self._latest[piece.digest] = variant, (program := request.keep(piece.size))
             if keep:
                 self._keep(variant, program)
 
+    def _share_weights(self, request: MigraphxRequest, job: Job) -> weight_sharing.Uploads:
+        """Returns what the program is expected to upload."""
+        # The provider may have fused the model's operators into others.
+        if self._session.why_not_shared or weight_sharing.obstacle(
+            job.piece.outline, request.steps
+        ):
+            return []
+        _hook_uploads(_native.loader_generation())
+        request.share(self._weights, expected := self._session.uploads.get(job.key))
+        return expected
+
     def _keep(self, variant: Variant, program: _native.KeptProgram) -> None:
         if self._may_keep:
-            program.hold(lasting=variant in self._session.warmed)
+            program.hold(variant in self._session.warmed, variant in self._irreplaceable)
             self._kept[variant] = program
 
     def _leave_out(self, reason: Uncacheable) -> None:
@@ -237,6 +277,12 @@ class Programs:
     def save(self, request: MigraphxRequest) -> None:
         if not self._compiler.settings.of_provider or self._source.writes_ep_context():
             request.allow()
+
+
+@functools.lru_cache(maxsize=1)
+def _hook_uploads(loader_generation: int) -> None:
+    for library in libraries.loaded("libmigraphx_gpu"):
+        _native.hook_uploads(library)
 
 
 def _advise(request: MigraphxRequest) -> None:

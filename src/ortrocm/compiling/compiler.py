@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from ortrocm import postponed_log
 from ortrocm._native import MigraphxRequest
-from ortrocm.compiling import misses, waiting
+from ortrocm.compiling import dry_run, misses, waiting
 from ortrocm.compiling.cache_folder import CacheFolder, Damaged, Label, open_folder
 from ortrocm.compiling.cache_key import Shapes, Uncacheable, Variant, format_shapes
 from ortrocm.compiling.cache_lock import CompileLock
@@ -61,6 +61,7 @@ class Compiler:
     warns_of_many_shapes: bool = True
     expects_few_shapes: bool = False  # since feeds are padded, so each program will be wanted again
     _shapes: dict[str, set[Shapes]] = field(default_factory=lambda: defaultdict(set))  # by piece
+    _needs: dict[str, int] = field(default_factory=dict)  # By key, where a compile was refused.
     _paid_for: int = 0  # Compiles that were counted for a child that then gave up.
 
     def is_cached(self, job: Job) -> bool:
@@ -69,6 +70,11 @@ class Compiler:
         with contextlib.suppress(OSError), open_folder(self.settings, create=False) as folder:
             return folder.has(job.key)
         return False
+
+    def has_lost_entries(self) -> bool:
+        """Whether any of this session's programs has since left the cache."""
+        with open_folder(self.settings, create=False) as folder:
+            return not all(map(folder.has, self.compiles.keys))
 
     def load_cached(self, request: MigraphxRequest, job: Job) -> bool | None:
         """Whether it is loaded, or there was no memory for it. None if it has to be compiled."""
@@ -107,7 +113,10 @@ class Compiler:
             if not is_hopeless and (loaded := self.load_cached(request, job)) is not None:
                 return loaded
             self.explain_miss(job, folder)
+            if not self._may_fit(request, job):
+                return False
             if not self.compile(request, job.variant, lock.show_life):
+                self._needs[job.key] = request.program_needs
                 return False
             try:
                 job.confirm()
@@ -129,6 +138,11 @@ class Compiler:
         show_life: Callable[[], None] = _nothing,
     ) -> bool:
         """Compiles in place. Returns whether the program is sound."""
+
+        if (lacking := dry_run.lacking.get()) is not None:
+            lacking.append(self.describe(variant))
+            request.fail("it is not in the cache")
+            return False
 
         def take_turn() -> Generator[None, None, None]:
             notice = self.notice("Another compile must end before that of", variant)
@@ -220,6 +234,15 @@ class Compiler:
     def describe(self, variant: Variant | None) -> str:
         shapes = variant and format_shapes(variant.shapes)
         return f"{self.model} for {shapes}" if shapes else self.model
+
+    def _may_fit(self, request: MigraphxRequest, job: Job) -> bool:
+        """MIGraphX allocates at the end of a compile, so a known need is tried beforehand."""
+        if needed := self._needs.get(job.key):
+            request.start_trial_allocation(needed)
+            if not _wait(request) and request.ran_short:
+                request.fail()
+                return False
+        return True
 
     def _finish(self, request: MigraphxRequest, steps: Generator[None, None, T]) -> T:
         """Sleeps whenever the generator yields, and returns its result. It may raise Left."""

@@ -11,13 +11,14 @@ from collections.abc import Callable, Generator
 
 from ortrocm import postponed_log
 from ortrocm._native import CompileOutcome, MigraphxRequest
-from ortrocm.compiling import child
+from ortrocm.compiling import child, dry_run
 from ortrocm.compiling.cache_folder import CacheFolder
 from ortrocm.compiling.cache_key import Uncacheable
 from ortrocm.compiling.child import MemoryFile
 from ortrocm.compiling.compiler import Compiler, Unloadable
 from ortrocm.compiling.job import Job
 from ortrocm.compiling.tasks import Task
+from ortrocm.memory import host
 from ortrocm.memory.account import SessionAccount
 
 log = postponed_log.get_logger(__name__)
@@ -32,12 +33,17 @@ class Elsewhere:
         self.callers: tuple[str, ...] = ()  # The paths of the provider's libraries.
         self.tasks: dict[str, Task] = {}  # By key, until the provider has had their outcome.
         self._in_place: set[str] = set()  # The keys at which a child has given up.
+        self._unstored: dict[str, MemoryFile] = {}  # By key: what the cache would not take.
         self._starts_no_more = False
         self._models: weakref.WeakValueDictionary[str, MemoryFile] = weakref.WeakValueDictionary()
 
     def obtain(self, request: MigraphxRequest, job: Job) -> bool:
         """Whether the request now has the very program that the key names. It may raise Left."""
         compiler = self._compiler
+        if program := self._unstored.get(job.key):
+            with contextlib.suppress(Unloadable):
+                return compiler.load(request, program.path)
+            self._unstored.pop(job.key, None)
         if job.key not in self.tasks and (loaded := compiler.load_cached(request, job)) is not None:
             return loaded
         if task := self.start(job, request.content):
@@ -55,6 +61,8 @@ class Elsewhere:
             return task
         if job.key in self._in_place or job.second_try or self._starts_no_more:
             return None
+        if job.key in self._unstored or dry_run.lacking.get() is not None:
+            return None
         model = self._models.get(job.variant.piece)
         if not model and content is None:
             return None
@@ -70,7 +78,12 @@ class Elsewhere:
         )
         return None
 
+    def can_load(self, job: Job) -> bool:
+        """Whether its program could be had again without a compile."""
+        return job.key in self._unstored or self._compiler.is_cached(job)
+
     def close(self) -> None:
+        self._unstored = {}
         tasks, self.tasks, self._starts_no_more = self.tasks, {}, True
         for task in list(tasks.values()):
             task.cancel()
@@ -171,6 +184,10 @@ class Elsewhere:
             self.tasks.pop(job.key, None)
             return
         is_stored = self._compiler.store(job, folder, functools.partial(_copy, program))
+        settings = self._compiler.settings
+        if not is_stored and settings.folder and not settings.recompile:
+            has_room = len(self._unstored) < _MOST_UNCLAIMED and host.spare_bytes() > job.piece.size
+            self._unstored.update({job.key: program} if has_room else {})
         if is_stored and not task.waiters:
             self.tasks.pop(job.key, None)
 

@@ -3,7 +3,7 @@
 import _thread
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ortrocm import _native, postponed_log
 from ortrocm.hardware import hip
@@ -35,6 +35,7 @@ class Compiles:
     padded_runs: int = 0
     cpu_runs: int = 0
     not_stored: str | None = None  # why a program was left out of the cache, if any was
+    keys: set[str] = field(default_factory=set)  # of all programs that it has had
     on_change: Callable[["Compiles"], object] | None = None
     _is_due: bool = False
 

@@ -161,20 +161,22 @@ class GpuOwner(Owner):
             self._retire(model)
             self.account.trim()
 
-    def trim(self) -> None:
+    def trim(self, *, for_idleness: bool = False) -> None:
         log.debug("Trimming %s", self._label)
         if model := self._model:
             with model.leases, contextlib.suppress(_native.Untrusted):
                 if not model.retired:
                     model.trim_arena()
-        self.account.trim()
+        (self.account.rest if for_idleness else self.account.trim)()
+        if self.cache:
+            self.cache.thrashing.forget()
+            _native.trim_host_memory()
 
     def trim_if_idle(self) -> None:
         if not self.busy:
             with self.calls:
                 if self.open:
-                    self.trim()
-                    self.account.rest()
+                    self.trim(for_idleness=True)
 
     def record_for_replay(self, method: str, *arguments: Any) -> None:
         if method == "end_profiling":
@@ -286,6 +288,8 @@ class GpuOwner(Owner):
         super()._release()
         self.cpu.close()
         self.account.close()
+        if self.cache:
+            _native.trim_host_memory()
         self._released = True
         if held := self.account.usage().held:
             log.info("%s stay on %s while OrtValues use them", format_size(held), self.plan.device)

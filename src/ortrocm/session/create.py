@@ -242,6 +242,8 @@ def _create_on_amd(
         name = choice.amd[0].name
         if choice.amd[0].compiles_for_each_shape:
             steps.append(f"precision: {precision.describe(providers[name])}")
+        if recipe.cache:
+            steps.append(recipe.cache.note_on_weights())
         plan = Plan(name, device, memory, budget.limit, enforced, (*budget.steps, *steps))
         unasked = _is_on_migraphx_unasked(request, choice)
         cache = recipe.cache

@@ -25,6 +25,11 @@ class Workload(NamedTuple):
         tensors = 4 if self.bound else 3
         return FLOAT * self.width * (self.layers * self.width + tensors * max(self.batches))
 
+    @property
+    def program(self):
+        """What a compiling process holds: the weights and the scratch."""
+        return FLOAT * self.width * (self.layers * self.width + max(self.batches))
+
     def peak(self, driver, session_class):
         """As the driver sees it, apart from HIP's own memory and BLAS workspaces."""
         driver.skip_arithmetic, driver.handle_workspace = 1, 0

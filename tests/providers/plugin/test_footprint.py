@@ -10,10 +10,13 @@ from tests.support import builds, host
 pytestmark = [builds("migraphx", "plugin"), host("radeon")]
 
 
-def test_the_peak_is_close_to_the_need(driver):
+def test_the_peak_is_close_to_the_need(driver, tmp_path, monkeypatch):
+    """While a child compiles, the session's own program stays, so that its runs can go on."""
+    monkeypatch.setenv("ORTROCM_CACHE_DIR", str(tmp_path))
     for name, workload in WORKLOADS.items():
-        ratio = workload.peak(driver, ortrocm.InferenceSession) / workload.need
-        assert 1 <= ratio <= 1.1, name
+        compiling, cached = (workload.peak(driver, ortrocm.InferenceSession) for _ in range(2))
+        assert compiling <= 1.1 * workload.need + workload.program, name
+        assert 1 <= cached / workload.need <= 1.1, name
     assert (driver.gpu.allocated, driver.bad_frees) == (0, 0)
 
 
