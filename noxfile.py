@@ -214,7 +214,7 @@ def demo(session, provider):
 
 @nox.session(default=False)
 def rocm7(session):
-    """Five checks on AMD's real MIGraphX and ROCm 7. `-- CHECK ARGUMENTS` runs one of them."""
+    """Six checks on AMD's real MIGraphX and ROCm 7. `-- CHECK ARGUMENTS` runs one of them."""
     require_simulator(session)
     checks = {
         "embeddings": ("tests.rocm7.embeddings",),

@@ -4,6 +4,7 @@ Stock would compile for a day, so it runs only the shape of ortrocm's last progr
 twin here, so their outputs are not computed, and the times hold no kernel's.
 """
 
+import itertools
 import json
 import os
 import sys
@@ -26,6 +27,7 @@ from . import host
 from .memory import host_memory
 
 BATCHES = 2000
+PICTURE = Path("build/stream.svg")  # docs/stream.svg is a copy of it.
 TARGETS = {"gpu": 1.1, "host": 1.2}  # After trim(), over stock's.
 LEAST_SHARED, LONGEST_KEY = 0.95, 0.2
 
@@ -40,15 +42,19 @@ def serve():
     feeds = list(sentences.minilm_feeds(BATCHES, 0))
     start = time.perf_counter()
     session = ortrocm.InferenceSession(minilm(), verify=False)
+    compiles = []
     for feed in feeds:
         session.run(None, feed)
+        compiles.append(session.compile_stats().compiles)
     seconds, stats, before = time.perf_counter() - start, session.compile_stats(), held()
     asked = [feed["input_ids"].shape for feed in feeds]
-    changes = 1 + sum(map(tuple.__ne__, asked, asked[1:]))
+    changes = list(itertools.accumulate(map(tuple.__ne__, asked, asked[1:]), initial=1))
     del feeds
     session.trim()
     facts = {"seconds": seconds, "stats": vars(stats), "changes": changes, "last": shapes[-1]}
-    host.report(**facts, before=before, after=held(), peak=Driver.attach().gpu.peak)
+    host.report(
+        **facts, compiles=compiles, before=before, after=held(), peak=Driver.attach().gpu.peak
+    )
 
 
 def restart(*shape):
@@ -81,6 +87,24 @@ def shared_bytes(cache):
     return sum(size for size, _ in common)
 
 
+def draw(ours, stock):
+    from matplotlib import pyplot, rcParams
+
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "stream"})
+    figure, axes = pyplot.subplots(figsize=(7, 2.8), layout="constrained")
+    batches = range(1, len(ours) + 1)
+    for name, compiles, colour in (("stock", stock, "#8a8a8a"), ("ortrocm", ours, "#c8442c")):
+        axes.plot(batches, compiles, color=colour, linewidth=2)
+        label, end = f"{name}: {compiles[-1]:,}", (len(ours), compiles[-1])
+        axes.annotate(label, end, (6, 0), textcoords="offset points", color=colour, va="center")
+    axes.set(xlabel="batches of 1 to 32 sentences", ylabel="compiles so far", yscale="log")
+    axes.set_title("all-MiniLM-L6-v2 on MIGraphX, over a simulated GPU", loc="left")
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.spines[["top", "right"]].set_visible(False)
+    PICTURE.parent.mkdir(exist_ok=True)
+    figure.savefig(PICTURE, metadata={"Date": None})
+
+
 def main(cache):
     def report_of(*command):
         worker = host.worker_on(
@@ -90,11 +114,12 @@ def main(cache):
 
     ours = report_of("serve")
     later, theirs = (report_of(side, *ours["last"]) for side in ("restart", "stock"))
+    draw(ours["compiles"], ours["changes"])
     stats, missed = ours["stats"], []
     print(
         f"{BATCHES:,} batches: {stats['compiles']} compiles in {stats['seconds']:.0f} s, "
         f"{stats['loads']} loads, {ours['seconds']:.0f} s in all. Stock compiles at each of the "
-        f"{ours['changes']:,} changes of shape. The GPU's peak was {ours['peak'] // MIB} MiB."
+        f"{ours['changes'][-1]:,} changes of shape. The GPU's peak was {ours['peak'] // MIB} MiB."
     )
     for side, target in TARGETS.items():
         before, after = ours["before"][side], ours["after"][side]
