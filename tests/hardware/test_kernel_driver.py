@@ -148,7 +148,7 @@ def test_a_sessions_count_and_limit_hold_at_the_kernel_driver(source, driver):
     driver.gpu.reset_peaks()
     start = driver.gpu.held
     slack = 6 * MIB  # the tails of ROCr's blocks, and the emptied ones that it keeps
-    with ortrocm.InferenceSession(chain(256), memory_limit="256MiB") as session:
+    with ortrocm.InferenceSession(chain(256), memory_limit="256MiB", pad=False) as session:
         session.run(None, mebibytes(20))
         assert driver.gpu.held - start == pytest.approx(session.memory_usage().held, abs=slack)
         with pytest.raises(ortrocm.OutOfMemoryError):
