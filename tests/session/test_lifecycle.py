@@ -180,12 +180,14 @@ def resident_bytes():
 
 @amd_builds
 @host("radeon")
-def test_a_thousand_cycles_leak_nothing(driver):
+def test_a_thousand_cycles_leak_nothing(driver, tmp_path):
+    """On MIGraphX, the file's program comes from the cache, and a child compiles that of bytes."""
     onnxruntime.set_default_logger_severity(3)
+    (path := tmp_path / "model.onnx").write_bytes(chain())
 
     def cycle(times):
-        for _ in range(times):
-            with ortrocm.InferenceSession(chain()) as session:
+        for number in range(times):
+            with ortrocm.InferenceSession(path if number % 10 else chain()) as session:
                 session.run(None, rows())
         return open_descriptors(), resident_bytes()
 
