@@ -7,7 +7,7 @@ from tests.shapes.random_graphs import FAULTS, try_seed
 
 
 def test_whatever_is_proved_gives_the_unpadded_answer():
-    tallies = {seed: try_seed(seed) for seed in range(1000)}
+    tallies = {seed: try_seed(seed) for seed in range(1200)}
 
     assert not {seed: tally for seed, tally in tallies.items() if any(tally[f] for f in FAULTS)}
     total = sum(tallies.values(), Counter())
