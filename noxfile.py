@@ -24,6 +24,8 @@ WITH_PLUGIN = ("python", "-m", "tests.simulator.plugin")
 # PyPI's, from 1.23.2 on. 1.24.4 and 1.25.0 need glibc 2.38.
 MIGRAPHX_WHEELS = ("1.23.2", "1.24.2", "1.24.4", "1.25.0", "1.27.0", "1.27.1")
 BOTH_MIGRAPHXS = "tests/simulator_contract/test_both_migraphxs.py"
+# On a release beyond src/ortrocm/ort/versions.py, sessions rightly do less than the tests expect.
+TESTED = {"cpu": "onnxruntime<1.33", "migraphx": f"onnxruntime-migraphx<={MIGRAPHX_WHEELS[-1]}"}
 SANITIZERS = {
     # Python frees little at exit, so the tests count leaks themselves.
     "address,undefined": ("libasan.so", "ASAN_OPTIONS=detect_leaks=0"),
@@ -44,6 +46,8 @@ def install(session, extras, *packages):
         session.run("python", "-m", "build", "--outdir", BUILD / "dist", silent=True)
         _wheel = next((BUILD / "dist").glob("*.whl"))
     session.install("--force-reinstall", "--no-deps", _wheel)
+    if not any(package.startswith("onnxruntime") for package in map(str, packages)):
+        packages += tuple(TESTED[extra] for extra in extras.split(",") if extra in TESTED)
     # Compiling all of Ray or PyTorch takes far longer than compiling what the tests import.
     session.install("--no-compile", f"{_wheel}[{extras}]", *packages)
 

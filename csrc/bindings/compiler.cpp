@@ -38,14 +38,15 @@ void bind_compiler(py::module_& module) {
       .def_property_readonly("reason", [](const Message& self) { return py::bytes(self.text); });
   py::class_<Process>(module, "CompilingProcess")
       // It keeps the GIL, so that no fork of Python's inherits the child's end of the channel.
-      .def_static("start",
-                  [](std::shared_ptr<memory::Model> model, std::string path, Words words,
-                     Words environment, int source, int program) -> std::unique_ptr<Process> {
-                    compiler::Turn turn = compiler::take_turn();
-                    if (!turn) return nullptr;
-                    compiler::Command command{path, words, environment, source, program};
-                    return std::make_unique<Process>(std::move(turn), model, command);
-                  })
+      .def_static(
+          "start",
+          [](std::shared_ptr<memory::Model> model, std::string path, Words words, Words environment,
+             int source, int program, uint64_t overhead) -> std::unique_ptr<Process> {
+            compiler::Turn turn = compiler::take_turn();
+            if (!turn) return nullptr;
+            compiler::Command command{path, words, environment, source, program, overhead};
+            return std::make_unique<Process>(std::move(turn), model, command);
+          })
       .def_property_readonly("outcome", &Process::outcome)
       .def("stop", &Process::stop, WithoutGil());
   module.def("call_undisturbed", call_undisturbed);

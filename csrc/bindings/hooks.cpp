@@ -29,6 +29,8 @@ void bind_hooks(py::module_& module) {
     return function();
   });
   module.def("works_for_another_thread", [] { return works_for_another_thread; });
+  py::module_::import("os").attr("register_at_fork")(
+      py::arg("after_in_child") = py::cpp_function(CollectorPause::after_fork));
   module.def("is_in_provider", [] { return current_call != nullptr; });
   bind_migraphx(module);
 }

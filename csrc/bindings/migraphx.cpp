@@ -236,7 +236,8 @@ void bind_request(py::module_& module) {
   });
   request
       .def("follow",
-           [](Consultation& self, int64_t ticket, bool uncalibrated) {
+           [](Consultation& self, int64_t ticket, bool uncalibrated, bool parses_at_once) {
+             self.request.program.parses_at_once = parses_at_once;
              self.request.program.ticket = ticket;
              self.request.program.uncalibrated = uncalibrated;
            })

@@ -14,14 +14,22 @@ inline thread_local bool works_for_another_thread = false;
 class CollectorPause {
  public:
   CollectorPause() {
+    ++mine_;
     if (count_++ == 0) was_enabled_ = PyGC_Disable();
   }
   ~CollectorPause() {
+    --mine_;
     if (--count_ == 0 && was_enabled_) PyGC_Enable();
   }
   CollectorPause(const CollectorPause&) = delete;
 
+  // A forked child has none of the other threads, whose pauses would never end.
+  static void after_fork() {
+    if (std::exchange(count_, mine_) > 0 && mine_ == 0 && was_enabled_) PyGC_Enable();
+  }
+
  private:
+  static inline thread_local int mine_ = 0;
   static inline int count_ = 0;
   static inline bool was_enabled_ = false;
 };

@@ -75,7 +75,7 @@ struct Process::State {
   memory::Call call;
   pid_t parent = getpid(), child = 0;
   int channel = -1;
-  uint64_t booked = 0;
+  uint64_t overhead = 0, booked = 0;
   bool stopped = false;
   std::optional<Message> outcome = {};
   std::weak_ptr<void> spare = {};
@@ -85,12 +85,13 @@ struct Process::State {
   void serve() {
     bool started = false;
     std::optional<Message> last;
-    for (Message message{}; receive_message(channel, message);) {
+    if (!book(overhead)) last = unable("its memory does not fit");
+    for (Message message{}; booked >= overhead && receive_message(channel, message);) {
       if (message.kind == Message::kStarted) {
         started = true;
       } else if (message.kind != Message::kBook) {
         if (!last) last = message;
-      } else if (book(message.number)) {
+      } else if (book(overhead + message.number)) {
         send_message(channel, message);
       } else {
         last = unable("its memory does not fit");
@@ -153,6 +154,7 @@ struct Process::State {
 Process::Process(Turn turn, std::shared_ptr<memory::Model> model, const Command& command)
     : state_(new State{std::move(turn), {std::move(model), memory::Call::kWorker}}) {
   State& state = *state_;
+  state.overhead = command.overhead;
   int ends[2];
   int error = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) ? errno : 0;
   if (!error) {

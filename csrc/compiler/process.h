@@ -16,6 +16,7 @@ struct Command {
   std::string path;
   std::vector<std::string> words, environment;
   int model, program;  // The descriptors of the files that it reads and writes.
+  uint64_t overhead;   // What its HIP takes unseen by the guard, which is booked too.
 };
 
 // A native thread books what the child allocates against the model's limits. The child is among the

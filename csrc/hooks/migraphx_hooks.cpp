@@ -144,6 +144,8 @@ std::shared_ptr<void> owning(void* program) {
   return {program, [](void* own) { behind<destroy_program>(own); }};
 }
 
+int parse_now(Program& program);
+
 int parse(void** out, const char* data, size_t size, void* options) {
   if (!current_call) return behind<parse>(out, data, size, options);
   Request request = new_request(Request::kParse);
@@ -158,6 +160,7 @@ int parse(void** out, const char* data, size_t size, void* options) {
     bool is_temporary = current_call->kind == memory::Call::kLoad;
     later.content = is_temporary ? std::string_view(later.copy = request.content) : request.content;
     later.options = request.options;
+    if (int status = program->parses_at_once ? parse_now(*program) : kSuccess) return status;
   }
   *out = program.get();
   Lock lock;

@@ -43,6 +43,8 @@ struct Program {
   std::shared_ptr<void> real;      // null until it is parsed or loaded
   std::shared_ptr<Source> source;  // until it is compiled
   bool uncalibrated = false;       // the adviser knows that no int8 or fp8 step will come
+  bool parses_at_once =
+      false;           // so that a failure leaves the provider its old program, as on stock
   int64_t ticket = 0;  // the adviser's name for it; with 0, the provider has MIGraphX's own handle
   Steps steps;
   std::optional<Steps> compiled_by;  // if it is a kept one, on which no step is taken again

@@ -1,4 +1,4 @@
-"""ONNX Runtime on AMD GPUs, with true memory figures and a limit that holds.
+"""ONNX Runtime on AMD GPUs, with right answers, few compiles and a limit that holds.
 
 The interface is the names in `__all__`, and `metrics.Collector`. All else may change.
 """

@@ -15,7 +15,7 @@ from tests.differential.models import shifting
 from tests.models import rows
 from tests.runs import numbers, options_with, run
 from tests.simulator.hosts import MIB
-from tests.support import host, python, sanitized
+from tests.support import host, in_forked_child, python, sanitized
 
 from .support import check, on_migraphx, session, slow_compiles, split, times, wait_for
 
@@ -134,3 +134,15 @@ def test_descriptors_stay_flat_under_gevent():
             print(open_descriptors())
     """).split()
     assert counts[0] == counts[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_during_another_threads_compile_has_its_collector(on_log):
+    inside, forked = threading.Event(), threading.Event()
+    on_log(lambda record: gc.isenabled() or (inside.set(), forked.wait()))
+    (other := threading.Thread(target=check, args=(session(times(2)), 2, rows()))).start()
+    inside.wait()
+    in_child = in_forked_child(gc.isenabled)
+    forked.set()
+    other.join()
+    assert in_child is True

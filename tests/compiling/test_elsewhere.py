@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import ortrocm
 from ortrocm.compiling import child
+from ortrocm.sharing.holding import HIP_MEMORY
 from ortrocm.sharing.ledger import current_models
 from ortrocm.sizes import GIB, MIB
 from tests.models import model, rows
@@ -195,13 +196,14 @@ def test_what_the_child_cannot_do_is_done_in_place(tmp_path, driver, monkeypatch
     assert (running.compile_stats().compiles, len(stored())) == (3, 3)
 
     # Its memory counts against the limit, and it never spills to the host.
-    driver.skip_arithmetic, limited = 1, session(widening(), memory_limit="160MiB")
+    limit = 160 * MIB + HIP_MEMORY
+    driver.skip_arithmetic, limited = 1, session(widening(), memory_limit=limit)
     driver.gpu.reset_peaks()
     before = driver.gpu.allocated
     for mebibytes in (101, 100):
         limited.run(None, rows(128 * mebibytes))
     assert "its memory does not fit" in caplog.text
-    assert (driver.gpu.allocated_peak - before <= 160 * MIB, driver.host_spills) == (True, 0)
+    assert (driver.gpu.allocated_peak - before <= limit, driver.host_spills) == (True, 0)
 
     driver.skip_arithmetic, starts = 0, driver.starts
     driver.occupy(compute=ortrocm.memory_info().free - GIB // 2)
@@ -212,7 +214,7 @@ def test_what_the_child_cannot_do_is_done_in_place(tmp_path, driver, monkeypatch
 def test_the_child_gives_its_memory_up_to_a_run(tmp_path, driver, caplog):
     caplog.set_level(logging.INFO, "ortrocm")
     driver.skip_arithmetic = 1
-    running, ready = session(widening(), memory_limit="200MiB"), rows(128 * 100)
+    running, ready = session(widening(), memory_limit=200 * MIB + HIP_MEMORY), rows(128 * 100)
     for feed in (ready, rows(1)):
         running.run(None, feed)
     with ThreadPoolExecutor(1) as threads, slow_compiles(tmp_path) as gate:
@@ -248,3 +250,22 @@ os._exit(0)
     (tmp_path / "over").touch()
     by_hand = subprocess.run([child.PROGRAM], capture_output=True, text=True, check=False)
     assert (by_hand.returncode, "ortrocm compile" in by_hand.stderr) == (2, True)
+
+
+def test_a_child_is_told_every_inputs_shape():
+    """The provider compiles unnamed open dimensions as 1, and then sets only those that differ."""
+    other = helper.make_tensor_value_info("b", TensorProto.FLOAT, [None, 8])
+    source = model([helper.make_node("Add", ["x", "b"], ["y"])], [None, 8], inputs=[other])
+    running = session(source, verify=False)
+    for count in (1, 3):
+        feed = {**rows(3), "b": rows(count)["x"]}
+        np.testing.assert_array_equal(running.run(None, feed)[0], feed["x"] + feed["b"])
+
+
+def test_a_second_piece_is_never_compiled_under_the_firsts_key():
+    running = session(split(2, 3), verify=False)
+    check(running, 6, rows(1))
+    owner = running._lifecycle.owner
+    # As for a thread that made its forecast before another thread showed the second piece.
+    job = owner.cache.forecast._job.with_shapes((("x", (5, 8)),))
+    assert owner.gate._start(owner, job) is None

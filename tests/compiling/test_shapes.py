@@ -160,7 +160,7 @@ def test_a_session_is_told_of_many_shapes_and_of_a_long_compile(
     cycle(running, range(1, 3 * compiler.MANY_SHAPES))
     (message,) = warnings_in(caplog)
     assert "10 different shapes, lately x=10x8" in message
-    assert "Pad the inputs" in message
+    assert "Give the inputs a few fixed sizes" in message
     cycle(session(times(2)), range(1, 3 * compiler.MANY_SHAPES))  # all from the cache
     assert not warnings_in(caplog)
 

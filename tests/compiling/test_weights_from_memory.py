@@ -31,6 +31,13 @@ def in_a_memory_file(content):
     return (f"/proc/self/fd/{descriptor}",)
 
 
+def through_a_pipe(content):
+    read, write = os.pipe()
+    os.write(write, content)
+    os.close(write)
+    return (f"/dev/fd/{read}",)
+
+
 def in_the_options(content):
     options = onnxruntime.SessionOptions()
     options.add_initializer("w", WEIGHT)
@@ -40,7 +47,9 @@ def in_the_options(content):
 WEIGHT = onnxruntime.OrtValue.ortvalue_from_numpy(2 * np.eye(WIDTH, dtype=np.float32))
 
 
-@pytest.mark.parametrize("given", [lambda content: (content,), in_a_memory_file, in_the_options])
+@pytest.mark.parametrize(
+    "given", [lambda content: (content,), in_a_memory_file, through_a_pipe, in_the_options]
+)
 def test_programs_stay_in_memory(given, caplog):
     session = ortrocm.InferenceSession(*given(times(2)))
     assert cost(lambda: [check(session, 2, rows(n)) for n in (1, 2, 1, 2)]) == (2, 0)

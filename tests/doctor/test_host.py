@@ -182,7 +182,7 @@ def test_what_only_a_real_session_shows(driver):
 @builds("migraphx")
 @host("radeon")
 def test_it_finds_the_one_variable_that_breaks_a_session(tmp_path):
-    (tmp_path / "tool.c").write_text("int migraphx_program_compile() { __builtin_trap(); }")
+    (tmp_path / "tool.c").write_text("int migraphx_program_run_async() { __builtin_trap(); }")
     crash = library(tmp_path / "libtool.so", tmp_path / "tool.c")
     variables = {"MIOPEN_FIND_MODE": "2", "LD_PRELOAD": str(crash)}
     cause, fix = only(doctor(**variables), "session")

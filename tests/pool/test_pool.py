@@ -190,7 +190,8 @@ def test_chained_sessions_pass_nothing_through_the_host(driver):
     assert driver.bytes_to_host == 0
     (y,) = second.run(None, {"x": between})
 
-    weights = 0 if AMD == ROCM else 2 * 4 * 256**2  # MIGraphX uploads them in the first run
+    # On MIGraphX, each model's first run uploads them in the compiling process and then here.
+    weights = 0 if AMD == ROCM else 2 * 2 * 4 * 256**2
     assert (driver.bytes_to_device, driver.bytes_to_host) == (x.nbytes + weights, x.nbytes)
     assert gemms(driver) == [0, 0, 2, 0]
     assert [bool(held) for held in driver.allocated] == [False, False, True, False]

@@ -44,6 +44,14 @@ def assert_placement_warns_and_reserving_raises(cause):
         reserve()
 
 
+def test_a_listing_in_format_1_is_read_whole():
+    (model,) = listing.decode((Path(__file__).parents[1] / "data/format-1.models").read_bytes())
+    counts = {"shortages": 1, "unloads": 2, "compiles": 5}
+    row = listing.Row(3, GIB, **counts, loaded=True, counted=True, name="faces")
+    assert model.row == row
+    assert (model.process, model.held, model.limit) == ((9, 7), 4096, GIB)
+
+
 def test_the_stored_format():
     expected = claim.Claim("0000:03:00.0", 7, 9, "serve.py", 12 * GIB, 12 * GIB, held=GIB)
     assert claim.decode(STORED) == expected

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <link.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -123,6 +124,26 @@ void* create(const char* name, Arguments... arguments) {
   return object;
 }
 
+bool is_limited(int resource) {
+  rlimit limit{};
+  return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+}
+
+// A limit on memory, threads or processes may leave room for one compiler and not for two. Without
+// a limit on addresses, bad_alloc is an absurd request, as when MIGraphX has corrupted its memory.
+bool is_shortage(const std::string& reason) {
+  auto says = [&](const char* sign) { return reason.find(sign) != std::string::npos; };
+  if (says("bad_alloc")) return is_limited(RLIMIT_AS) || is_limited(RLIMIT_DATA);
+  return says("out of memory") || says("Cannot allocate") || says("temporarily unavail");
+}
+
+// The parent does not repeat a step that the model has made fail, since it may then crash.
+template <class... Arguments>
+void take_step(const std::string& name, Arguments... arguments) {
+  if (!succeeds(name, arguments...))
+    finish(is_shortage(reasons.last()) ? Message::kUnable : Message::kFailed, reasons.last());
+}
+
 // Each word names a setter. Their numbers have several types, which all travel in one register.
 void set_numbers(void* options, const Job& job, const char* prefix) {
   for (const auto& [setter, number] : job.all(prefix))
@@ -145,7 +166,11 @@ void* parse(const Job& job, int file) {
   size_t size = lseek(file, 0, SEEK_END);
   void* model = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0);
   if (model == MAP_FAILED) finish(Message::kUnable, "it cannot map the model");
-  return create("parse_onnx_buffer", model, size, options);
+  // A path may lead elsewhere in this process, as one through /proc/self does.
+  if (!job.all("reads_files").empty()) return create("parse_onnx_buffer", model, size, options);
+  void* program = nullptr;
+  take_step("parse_onnx_buffer", &program, model, size, options);
+  return program;
 }
 
 void* compile_options(const Job& job) {
@@ -160,13 +185,6 @@ void* compile_options(const Job& job) {
   return options;
 }
 
-// A limit on memory, threads or processes may leave room for one compiler and not for two.
-bool is_shortage(const std::string& reason) {
-  for (const char* sign : {"bad_alloc", "out of memory", "Cannot allocate", "temporarily unavail"})
-    if (reason.find(sign) != std::string::npos) return true;
-  return false;
-}
-
 void work(int first, const Job& job) {
   for (const auto& [_, path] : job.all("hip_needs")) load(path);
   WantedGpu gpu{std::stoi(job.one("ordinal")), job.one("address"), job.one("arch")};
@@ -179,9 +197,8 @@ void work(int first, const Job& job) {
   tell_started();
 
   void* program = parse(job, first + kModel);
-  for (const auto& [quantize, _] : job.all("quantize_")) call(quantize, program);
-  if (!succeeds("program_compile", program, target, options))
-    finish(is_shortage(reasons.last()) ? Message::kUnable : Message::kFailed, reasons.last());
+  for (const auto& [quantize, _] : job.all("quantize_")) take_step(quantize, program);
+  take_step("program_compile", program, target, options);
   std::string path = "/proc/self/fd/" + std::to_string(first + kProgram);
   call("save", program, path.c_str(), create("file_options_create"));
   finish(Message::kCompiled);

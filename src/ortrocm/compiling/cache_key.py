@@ -142,9 +142,9 @@ class Ingredients:
     def key(self) -> str:
         """Stored entries go by this, so a change to it needs a new FORMAT."""
         variant, made_by = self.variant, (self.build, self.variables)
-        return _digest(
-            variant.piece, variant.shapes, variant.settings, self.steps, self.gpu, made_by
-        )
+        # The hooks put a line break between backend options, which format 1 has run together.
+        steps = [step.replace("\n", "") for step in self.steps]
+        return _digest(variant.piece, variant.shapes, variant.settings, steps, self.gpu, made_by)
 
     @property
     def precision(self) -> str | None:

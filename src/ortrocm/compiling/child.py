@@ -14,11 +14,12 @@ from ortrocm.hardware import hip, libraries
 from ortrocm.hardware.memory import memory_info
 from ortrocm.memory import host
 from ortrocm.memory.account import SessionAccount
+from ortrocm.sharing.holding import HIP_MEMORY
 from ortrocm.sizes import GIB, MIB, format_size
 
 PROGRAM = Path(_native.__file__).with_name("ortrocm-compiler")
-# Besides two programs. It covers the workspaces of BLAS, which each program has.
-_WITHIN_A_LIMIT = 128 * MIB
+# Besides two programs. It covers the child's HIP, and the workspaces of BLAS that each program has.
+_WITHIN_A_LIMIT = HIP_MEMORY + 128 * MIB
 # Besides the weights. HIP takes 142 MiB for a process's first queue, unseen by the guard, and
 # aborts where it cannot. The rest is left for the runs that go on meanwhile, here and elsewhere.
 _ON_THE_GPU = GIB
@@ -76,7 +77,13 @@ def start(
     descriptors = [file.descriptor for file in files]
     while True:
         yield _native.CompilingProcess.start(
-            memory, os.fsencode(PROGRAM), texts[0], texts[1], descriptors[0], descriptors[1]
+            memory,
+            os.fsencode(PROGRAM),
+            texts[0],
+            texts[1],
+            descriptors[0],
+            descriptors[1],
+            HIP_MEMORY,
         )
 
 
@@ -84,6 +91,8 @@ def _settings(job: Job, account: SessionAccount) -> Iterator[tuple[str, object]]
     variant, gpu = job.variant, hip.start()[job.variant.device]
     yield from {"ordinal": variant.device, "address": gpu.pci_address, "arch": gpu.arch}.items()
     yield "total", account.total
+    if job.piece.files:
+        yield "reads_files", 1
     if job.folder:
         yield "folder", job.folder if os.path.isabs(job.folder) else f"{os.getcwd()}/{job.folder}"
     for name, shape in variant.shapes:

@@ -189,7 +189,9 @@ class Programs:
                 shaped = frozenset(name.decode(errors="surrogateescape") for name in request.shapes)
                 parsed = _Parsed(piece, variant, request.folder, shaped, piece.file_states())
                 self._parsed[ticket] = parsed
-            request.follow(ticket, forecast.knows_the_steps)
+            # After a failure at the compile, only a reload gives the provider a program again.
+            at_once = ticket in self._parsed and not (request.loading or self.patience.can_reload())
+            request.follow(ticket, forecast.knows_the_steps, at_once)
         except Uncacheable as reason:
             self._current[None] = None
             self._leave_out(reason)

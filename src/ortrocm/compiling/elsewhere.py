@@ -82,8 +82,11 @@ class Elsewhere:
         """Whether its program could be had again without a compile."""
         return job.key in self._unstored or self._compiler.is_cached(job)
 
-    def close(self) -> None:
+    def drop_unstored(self) -> None:
         self._unstored = {}
+
+    def close(self) -> None:
+        self.drop_unstored()
         tasks, self.tasks, self._starts_no_more = self.tasks, {}, True
         for task in list(tasks.values()):
             task.cancel()

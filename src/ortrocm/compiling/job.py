@@ -37,4 +37,6 @@ class Job:
     def with_shapes(self, shapes: Shapes) -> "Job":
         """The job that the same provider will have for other shapes. It may raise Uncacheable."""
         ingredients = replace(self.ingredients, variant=replace(self.variant, shapes=shapes))
-        return Job(ingredients, self.piece, self.folder, self.shaped, self.piece.file_states())
+        # The provider sets only the shapes that have changed, and any of them may have now.
+        shaped = frozenset(name for name, _ in shapes)
+        return Job(ingredients, self.piece, self.folder, shaped, self.piece.file_states())

@@ -161,7 +161,12 @@ class GpuOwner(Owner):
             self._retire(model)
             self.account.trim()
 
-    def trim(self, *, for_idleness: bool = False) -> None:
+    def trim(self) -> None:
+        if self.cache:
+            self.cache.elsewhere.drop_unstored()
+        self._trim()
+
+    def _trim(self, *, for_idleness: bool = False) -> None:
         log.debug("Trimming %s", self._label)
         if model := self._model:
             with model.leases, contextlib.suppress(_native.Untrusted):
@@ -176,7 +181,7 @@ class GpuOwner(Owner):
         if not self.busy:
             with self.calls:
                 if self.open:
-                    self.trim(for_idleness=True)
+                    self._trim(for_idleness=True)
 
     def record_for_replay(self, method: str, *arguments: Any) -> None:
         if method == "end_profiling":
@@ -276,7 +281,7 @@ class GpuOwner(Owner):
 
     def make_room(self, patience: float) -> bool:
         """Whether this session's failed models have all been freed."""
-        self.trim()
+        self._trim()
         unloading.trim_idle_sessions(self.account.device.index)
         others = [model for model in list(self._retired) if not model.leases.mine]
         return wait_until(lambda: all(model.freed for model in others), patience)

@@ -113,8 +113,8 @@ class Folder:
 
 
 def is_in_memory(path: str) -> bool:
-    """Whether the path leads to a file of memfd_create, which the kernel names so."""
-    return os.path.realpath(path).startswith("/memfd:")
+    """Whether the path leads to a pipe, or to a file of memfd_create, which the kernel names so."""
+    return not os.path.isfile(path) or os.path.realpath(path).startswith("/memfd:")
 
 
 def _state(path: str) -> State | None:

@@ -1,6 +1,6 @@
 """What ortrocm relies on that ONNX Runtime does not promise, and the releases it was tested on.
 
-To take in a new release, raise NEWEST, and run `nox -s cpu plugin` with it installed.
+To take in a new release, raise NEWEST here and TESTED in noxfile.py, and run `nox -s cpu plugin`.
 """
 
 import enum

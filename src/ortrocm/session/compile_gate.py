@@ -120,7 +120,9 @@ class CompileGate:
         elsewhere, model = self._cache.elsewhere, owner.model
         with model.leases if model else contextlib.nullcontext():
             programs = model.programs if model and not model.retired else None
-            return elsewhere.start(job, programs.content if programs else None)
+            content = programs.content if programs else None
+            # Another thread may just have shown a second piece, whose bytes these would then be.
+            return elsewhere.start(job, content) if self._cache.forecast.sample else None
 
     def _is_left_to_a_child(self, owner: GpuOwner, job: Job) -> bool:
         """Whether a child has it to compile. With a full queue, a later run must ask again."""

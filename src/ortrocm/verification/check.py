@@ -169,7 +169,9 @@ class AnswerCheck:
         trial = self._trials.setdefault(
             key, Trial(declared, functools.partial(passes.add, subject))
         )
-        seen = fingerprint({name: plain(value) for name, value in run.feed.items()})
+        # Inputs on the GPU are not compared, so they must not be downloaded.
+        on_host = run.feed if run.is_on_the_host else {}
+        seen = fingerprint({name: plain(value) for name, value in on_host.items()})
         if trial.condemned or trial.wants(seen):
             with self._turn():
                 if trial.condemned:

@@ -133,6 +133,7 @@ int hipMalloc(void** pointer, size_t size) {
   if (!device) return fail(kNoDevice);
   if (size == 0) return 0;
   HostLock lock;
+  release_dead_processes();
   if (allocation_fault() || !(*pointer = device->heap.allocate(size))) return fail(kOutOfMemory);
   ++device->gpu().allocations;
   return 0;
