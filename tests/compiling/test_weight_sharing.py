@@ -86,7 +86,9 @@ def test_what_is_not_listed_is_not_shared(monkeypatch):
     nodes = [helper.make_node("MatMul", ["x", "w"], ["t"]), helper.make_node("Atan", ["t"], ["y"])]
     plan = session(model(nodes, ["n", 4], [weight])).plan
     assert "a copy for each program, because Atan is not known" in str(plan)
-    tuned = session(providers=[("migraphx", {"migraphx_exhaustive_tune": "1"})])
+    with monkeypatch.context() as patch:
+        patch.setenv("ORT_MIGRAPHX_EXHAUSTIVE_TUNE", "1")
+        tuned = session()
     assert "because exhaustive tuning" in str(tuned.plan)
     cycle(tuned, [1, 2] * 2)
     assert copies(tuned) == 2

@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 
 import ortrocm
+from ortrocm.loading import unloading
 from ortrocm.sizes import MIB
 from tests.models import chain, mebibytes, rows
 from tests.support import (
@@ -180,8 +181,9 @@ def resident_bytes():
 
 @amd_builds
 @host("radeon")
-def test_a_thousand_cycles_leak_nothing(driver, tmp_path):
+def test_a_thousand_cycles_leak_nothing(driver, tmp_path, monkeypatch):
     """On MIGraphX, the file's program comes from the cache, and a child compiles that of bytes."""
+    monkeypatch.setattr(unloading, "TRIM_AFTER", 0.1)  # Each timer lasts until it is due.
     onnxruntime.set_default_logger_severity(3)
     (path := tmp_path / "model.onnx").write_bytes(chain())
 

@@ -51,7 +51,8 @@ def _name_of_note(path: str, image: list[memoryview]) -> str | None:
         return None
     if not is_mapped or time.time() - status.st_ctime < _SETTLED_AFTER:
         return None
-    file = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    # The device's number is left out, since a container gets a new one at each start.
+    file = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     ends = [end for part in image for end in (part[:_SAMPLE], part[-_SAMPLE:])]
     return f"library-{_digest([memoryview(repr(file).encode()), *ends])}"
 
