@@ -3,6 +3,7 @@
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
@@ -11,6 +12,7 @@ import ortrocm
 from ortrocm import CpuFallbackWarning, InferenceSession, OutOfMemoryError, ProviderError
 from ortrocm.loading.failed_step import Step
 from ortrocm.verification.failure import migraphx_failure
+from tests import models
 from tests.models import chain, mebibytes
 from tests.simulator import parts
 from tests.support import CPU, MIGRAPHX, builds, host
@@ -166,3 +168,13 @@ def test_every_session_of_a_pool_may_move(driver):
         for worker in pool._workers:
             with pytest.raises(ProviderError):
                 worker.session.run(None, noise())
+
+
+@builds("migraphx", "plugin")
+@host("radeon")
+def test_an_input_that_is_declared_empty_never_reaches_migraphx(driver):
+    source = models.model([helper.make_node("Relu", ["x"], ["y"])], [2, 0, 3])
+    with pytest.warns(ortrocm.CpuFallbackWarning, match="read past the empty input 'x'"):
+        session = ortrocm.InferenceSession(source)
+    assert session.run(None, {"x": np.zeros((2, 0, 3), np.float32)})[0].shape == (2, 0, 3)
+    assert driver.gpu.gemms == 0

@@ -83,6 +83,7 @@ class SessionCache:
             if account.guarded
             else "the guard is off"
         )
+        self.inputs: set[str] = set()  # Of the pieces that MIGraphX has been given so far.
         self.warmed: set[Variant] = set()
         self.postpones = False  # Whether a load that has left its wait is to succeed all the same.
 
@@ -181,6 +182,7 @@ class Programs:
             variant, ticket = Variant.of(piece, request), next(self._tickets)
             self._current[variant.piece] = variant
             forecast.note_piece(piece)
+            self._session.inputs.update(piece.inputs)
             self.content = None if request.loading else request.content
             if (kept := self._kept.pop(variant, None)) and request.reuse(kept):
                 self._kept[variant], self._latest[piece.digest] = kept, (variant, kept)

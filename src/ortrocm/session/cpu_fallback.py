@@ -10,6 +10,7 @@ from typing import Any
 from ortrocm.errors import CpuFallbackWarning, OrtRocmError, ProviderError, warn
 from ortrocm.loading import registry
 from ortrocm.loading.cpu_session import FORBIDS_CPU, load_on_cpu
+from ortrocm.loading.gpu_owner import GpuOwner
 from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.owner import Owner
 from ortrocm.loading.recipe import Recipe
@@ -69,6 +70,17 @@ def _loads_on_the_cpu(recipe: Recipe) -> bool:
         log.debug("The CPU cannot load the model either: %s", error)
         return False
     return True
+
+
+def check_empty_inputs(owner: GpuOwner) -> None:
+    """MIGraphX 7.1.1 compiles a declared size of 0 as 1, and a run then reads from no buffer."""
+    taken = owner.cache.inputs if owner.cache else ()
+    for each in owner.attributes["_inputs_meta"] if taken else ():
+        if 0 in each.shape and each.name in taken:
+            owner.close()
+            raise GpuUnavailable(
+                f"MIGraphX would read past the empty input {each.name!r}, of shape {each.shape}."
+            )
 
 
 def check_nodes(owner: Owner, recipe: Recipe | None, require_gpu: bool) -> None:

@@ -263,6 +263,8 @@ def _create_on_amd(
     for p in choice.amd:
         if line := p.explain_amendment(choice.providers[p.name], recipe.providers[p.name]):
             _add_to_plan(owner, line)
+    if unasked:
+        cpu_fallback.check_empty_inputs(owner)
     cpu_fallback.check_nodes(owner, recipe, wanted.require_gpu)
     owner.gate = gate
     if choice.amd[0].compiles_for_each_shape or wanted.verify:

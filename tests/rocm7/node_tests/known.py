@@ -4,7 +4,6 @@ failures.txt lists the tests that end in a wrong answer, an error or a crash, an
 that have been right on the GPU. The first may only shrink, and the second only grow.
 """
 
-import re
 from pathlib import Path
 
 FAILED = ("wrong", "error", "crash")
@@ -12,9 +11,6 @@ FAILURES = Path(__file__).with_name("failures.txt")
 ON_GPU = FAILURES.with_name("on_gpu.txt")
 # Of the tests that are known to be right on the GPU, this share must stay there.
 STAYING = 0.98
-# MIGraphX 7.1.1 corrupts its memory as it compiles these. That ends in a crash, or in an error that
-# moves the session to the CPU, so one right answer mends nothing.
-ERRATIC = re.compile(r"reduce_(l1|max|min|prod|sum_square)_(?!do_not)")
 
 
 class Comparison:
@@ -24,8 +20,7 @@ class Comparison:
         self._outcomes, self._files = outcomes, (failures, on_gpu)
         self._failures, self._on_gpu = (set(path.read_text().split()) for path in self._files)
         self.new_failures = self._ending(*FAILED) - self._failures
-        passed = self._ending("gpu", "cpu") & self._failures
-        self.mended = {name for name in passed if not ERRATIC.match(name)}
+        self.mended = self._ending("gpu", "cpu") & self._failures
         self.were_on_gpu = self._ending("gpu", "cpu", *FAILED) & self._on_gpu
         self.left_gpu = self.were_on_gpu - self._ending("gpu")
 
