@@ -1,6 +1,7 @@
 """A ledger that is shared, damaged or out of reach."""
 
 import ctypes
+import json
 import os
 import random
 import shutil
@@ -55,7 +56,9 @@ def test_a_listing_in_format_1_is_read_whole():
 def test_the_stored_format():
     expected = claim.Claim("0000:03:00.0", 7, 9, "serve.py", 12 * GIB, 12 * GIB, held=GIB)
     assert claim.decode(STORED) == expected
-    assert claim.encode(expected).startswith(STORED.removesuffix(b"}"))
+    written = claim.encode(expected)
+    assert written[:24] == STORED[:24]
+    assert json.loads(written[24:]).items() >= json.loads(STORED[24:]).items()
 
 
 @seeded
