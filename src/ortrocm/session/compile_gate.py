@@ -185,7 +185,7 @@ def _cpu_obstacle(recipe: Recipe) -> str | None:
 
 def _shapes_of(feed: Mapping[str, Any]) -> Shapes | None:
     """None unless it has only tensors."""
-    if not isinstance(feed, Mapping):
+    if type(feed) is not dict and not isinstance(feed, Mapping):  # The second test is slow.
         return None
     shapes = {}
     for name, value in feed.items():
