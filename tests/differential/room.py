@@ -56,7 +56,12 @@ class Footprint:
 
     @property
     def at_rest(self):
-        return self.tensors + self.threads * self.handles
+        return self.tensors + self.threads * self.handles + self.handles_of_creation
+
+    @property
+    def handles_of_creation(self):
+        """As on stock, the creating thread keeps two if another runs first. A reload frees them."""
+        return self.handles // 2 if self.must_stay and AMD != MIGRAPHX else 0
 
     def working(self, size):
         """What a run adds, if none of its tensors shares memory with another."""
@@ -73,7 +78,8 @@ class Footprint:
 
     def may_pass_limit(self, size):
         """Other threads are no excuse: runs that each fit alone must all succeed."""
-        return bool(self.limit) and self.handles + self.tensors + self.working(size) > self.limit
+        held = self.handles + self.handles_of_creation + self.tensors
+        return bool(self.limit) and held + self.working(size) > self.limit
 
 
 def need(footprints, runs, *, for_all=False):
