@@ -1,6 +1,7 @@
 """Helpers for tests."""
 
 import concurrent.futures
+import multiprocessing.connection
 import os
 import pickle
 import signal
@@ -59,7 +60,6 @@ def in_forked_child(function):
     """Returns what `function` returns, or the exception it raises. A hang ends in a failure."""
     read, write = os.pipe()
     if (pid := os.fork()) == 0:
-        signal.alarm(10)
         try:
             outcome = function()
         except BaseException as error:
@@ -68,8 +68,11 @@ def in_forked_child(function):
         os._exit(0)
     os.close(write)
     with open(read, "rb") as pipe:
+        # The parent keeps the time, since a child may hang in its fork handlers already.
+        if not multiprocessing.connection.wait([pipe], timeout=30):
+            os.kill(pid, signal.SIGKILL)
         data = pipe.read()
-    assert os.waitpid(pid, 0)[1] == 0
+    assert os.waitpid(pid, 0)[1] == 0, "the child has hung or crashed"
     return pickle.loads(data)
 
 

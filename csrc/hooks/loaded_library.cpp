@@ -1,14 +1,41 @@
 #include "loaded_library.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <cstring>
+#include <shared_mutex>
 
 #include "../query/shared_library.h"
 
 namespace ortrocm {
+namespace {
+
+// A child that is forked during dl_iterate_phdr hangs in its own next one, and in dlopen: glibc
+// does not reset dl_load_write_lock (posix/fork.c, 2.36). So a fork waits for our walks to end.
+// A walk may itself wait for a thread that needs the forking thread's GIL, so that wait has an end.
+constexpr std::chrono::seconds kForkPatience{2};
+std::shared_timed_mutex* walks = new std::shared_timed_mutex;
+thread_local bool holds_back_walks = false;
+
+[[maybe_unused]] const int fork_handlers = pthread_atfork(
+    [] {
+      holds_back_walks = walks->try_lock_until(std::chrono::system_clock::now() + kForkPatience);
+    },
+    [] {
+      if (holds_back_walks) walks->unlock();
+    },
+    [] { walks = new std::shared_timed_mutex; });
+
+void walk(int (*visit)(dl_phdr_info*, size_t, void*), void* argument) {
+  std::shared_lock lock(*walks);
+  dl_iterate_phdr(visit, argument);
+}
+
+}  // namespace
 
 LoadedLibrary::LoadedLibrary(const dl_phdr_info& info)
     : path_(info.dlpi_name),
@@ -21,7 +48,7 @@ std::vector<LoadedLibrary> LoadedLibrary::all() {
     if (*info->dlpi_name) static_cast<decltype(libraries)*>(found)->push_back(LoadedLibrary(*info));
     return 0;
   };
-  dl_iterate_phdr(add, &libraries);
+  walk(add, &libraries);
   return libraries;
 }
 
@@ -37,7 +64,7 @@ uint64_t LoadedLibrary::generation() {
     *static_cast<uint64_t*>(out) = info->dlpi_adds + info->dlpi_subs;
     return 1;
   };
-  dl_iterate_phdr(read, &changes);
+  walk(read, &changes);
   return changes;
 }
 

@@ -43,16 +43,7 @@ def forked() -> bool:
 
 def started() -> bool:
     """Whether anyone in this process has started HIP, which then keeps its device file open."""
-    if _listed is not None:
-        return True
-    if not libraries.loaded(libraries.HIP):
-        return False
-    with contextlib.suppress(OSError):
-        for descriptor in os.listdir("/proc/self/fd"):
-            with contextlib.suppress(OSError):
-                if os.readlink(f"/proc/self/fd/{descriptor}") in ("/dev/kfd", DXG):
-                    return True
-    return False
+    return listed() or (bool(libraries.loaded(libraries.HIP)) and _has_device_file_open())
 
 
 def version() -> tuple[int, int] | None:
@@ -72,9 +63,25 @@ def _open(candidates: tuple[str, ...]) -> _native.Hip:
     return _native.Hip(candidates)
 
 
+def _has_device_file_open() -> bool:
+    with contextlib.suppress(OSError):
+        for descriptor in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/self/fd/{descriptor}") in ("/dev/kfd", DXG):
+                    return True
+    return False
+
+
+def _is_mapped() -> bool:
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as mappings:
+        return f"/{libraries.HIP}".encode() in mappings.read()
+    return False
+
+
 def _after_fork() -> None:
+    """It asks the kernel and not the loader, whose lock a thread of the parent may have held."""
     global _forked
-    _forked = started()
+    _forked = listed() or (_is_mapped() and _has_device_file_open())
 
 
 os.register_at_fork(after_in_child=_after_fork)
