@@ -5,11 +5,13 @@ import math
 import numpy as np
 import pytest
 from onnx import TensorProto
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from ortrocm.shapes import chunks
 from ortrocm.shapes.proof import Axis, Output, prove
 from tests.shapes.support import (
     FLOAT,
+    INT64,
     LOWEST,
     WIDTH,
     agree,
@@ -222,3 +224,63 @@ def test_a_model_that_narrows_its_own_scores_is_treated_as_fp16():
         return net.Softmax(net.Add(scores, net.key_bias(-65504.0)))
 
     assert list(prove(built(narrowed)).axes) == ["B"]
+
+
+def on_its_side(net):
+    return net.Transpose("x", perm=[0, 2, 1])
+
+
+@pytest.mark.parametrize(
+    ("function", "opset"),
+    [
+        (lambda n: n.Sum("x", np.ones((1, 1, WIDTH))), 7),
+        (lambda n: n.Max("x", np.ones((1, 1, WIDTH))), 7),
+        (lambda n: n.BiasGelu(on_its_side(n), np.ones(1), domain="com.microsoft"), 17),
+        (lambda n: n.FastGelu(on_its_side(n), np.ones(1), domain="com.microsoft"), 17),
+    ],
+)
+def test_a_size_of_one_that_does_not_broadcast_is_refused(function, opset):
+    """Chunks of one token would hide the error."""
+    model, random = built(function, opset), np.random.default_rng(0)
+    on_cpu(model).run(None, random_feed(random, 1, 1))
+    with pytest.raises((Fail, InvalidArgument)):
+        on_cpu(model).run(None, random_feed(random, 1, 2))
+
+    assert "S" in prove(model).refusals
+
+
+@pytest.mark.parametrize(
+    ("function", "is_proved"),
+    [
+        (lambda n: n.Resize("x", "", [1.0, 1.0, 2.0], mode="linear"), False),
+        (lambda n: n.Resize(n.Flatten("x"), "", [1.0, 2.0], mode="cubic"), False),
+        (lambda n: n.Resize("x", "", [1.0, 1.0, 2.0]), True),
+        (lambda n: n.Resize(n.Unsqueeze("x", [1]), "", [1.0, 1.0, 1.0, 2.0], mode="linear"), True),
+    ],
+)
+def test_a_resize_that_blends_the_rows_is_refused(function, is_proved):
+    session, feed = on_cpu(built(function)), random_feed(np.random.default_rng(0), 2, 3)
+    feed["x"][1] = np.inf
+    (whole,), (alone,) = (session.run(None, {k: v[:n] for k, v in feed.items()}) for n in (2, 1))
+    assert agree([whole[:1]], [alone]) == is_proved
+
+    assert ("B" in prove(built(function)).axes) == is_proved
+
+
+def test_a_pooled_side_may_be_empty():
+    def rows_if_empty(net):
+        side = net.Shape(net.MaxPool(on_its_side(net), kernel_shape=[2]), start=2)
+        return net.Add("x", net.floats(net.Where(net.Equal(side, [0]), net.Shape("x", end=1), [0])))
+
+    feed = random_feed(np.random.default_rng(0), 3, 1)
+    assert agree([feed["x"] + 3], on_cpu(built(rows_if_empty)).run(None, feed))
+
+    assert "B" in prove(built(rows_if_empty)).refusals
+
+
+@pytest.mark.parametrize(("divisor", "is_proved"), [(-1, False), (2, True)])
+def test_padding_that_could_overflow_an_integer_division_is_refused(divisor, is_proved):
+    """An infinity becomes the lowest integer, and dividing that by -1 ends the process on x86."""
+    model = built(lambda n: n.Div(n.Cast(n.placed(), to=INT64), np.full(WIDTH, divisor)))
+
+    assert ("S" in prove(model).axes) == is_proved

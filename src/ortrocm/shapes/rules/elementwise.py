@@ -52,8 +52,12 @@ def elementwise(step: Step, *given: Facts | None) -> Facts:
     dtype = _result_type(step, inputs)
     if step.operator in ("Clip", "PRelu") or step.operator.startswith("com.microsoft."):
         require_steady(*inputs[1:])  # These broadcast in one direction only.
-    if step.operator == "Div" and dtype.kind != "f" and inputs[1].novel:
-        require(inputs[1].bounds.low > 0, "it could divide by zero in the padding")
+    if step.operator.startswith("com.microsoft.") and inputs[1:]:
+        inputs[0].require_fixed([-1])  # A bias is as long as that axis, even if its size is 1.
+    if step.operator in ("Max", "Min", "Sum") and step.opset < 8:  # They do not broadcast yet.
+        require(len({one.shape for one in inputs}) == 1, "its inputs may differ in shape")
+    if step.operator == "Div" and dtype.kind != "f":
+        _require_no_trap(*inputs)
 
     def evaluate(operands: Sequence[Bounds]) -> Bounds:
         return bounds.stored(_bounds(step.operator, operands), dtype, half=step.half)
@@ -68,6 +72,13 @@ def elementwise(step: Step, *given: Facts | None) -> Facts:
     if step.operator in _COMPARISONS:
         _note_causal_mask(step, result, *inputs)
     return result
+
+
+def _require_no_trap(dividend: Facts, divisor: Facts) -> None:
+    """On x86 it ends the process to divide an integer by 0, or the lowest one by -1."""
+    if divisor.bounds.low <= 0:
+        require(not divisor.novel, "it could divide by zero in the padding")
+        require(not dividend.novel, "its division could overflow in the padding")
 
 
 def _result_type(step: Step, inputs: list[Facts]) -> DType:

@@ -8,7 +8,17 @@ from ortrocm.shapes.facts import Facts, require_steady
 from ortrocm.shapes.rules.reductions import layer_norm, outweighs, unread_product
 from ortrocm.shapes.rules.registry import Step, rule
 from ortrocm.shapes.rules.sizes import as_shape
-from ortrocm.shapes.symbolic import N, Refused, Size, grows, quotient, require, times, unknown
+from ortrocm.shapes.symbolic import (
+    N,
+    Refused,
+    Size,
+    grows,
+    is_positive,
+    quotient,
+    require,
+    times,
+    unknown,
+)
 
 _WINDOW = "auto_pad dilations kernel_shape pads strides"
 # In these, a scale of 1 takes each index to itself.
@@ -36,7 +46,10 @@ def global_pool(step: Step, x: Facts) -> Facts:
 @rule("AveragePool MaxPool", f"{_WINDOW} ceil_mode count_include_pad storage_order")
 def pool(step: Step, x: Facts) -> Facts:
     _each_image(x)
-    return Facts((*x.shape[:2], *_windows(step, x, step.get("kernel_shape"))), x.dtype)
+    # ONNX Runtime gives an empty side where the window does not fit. For Conv that is an error.
+    sides = _windows(step, x, step.get("kernel_shape"))
+    sides = [side if isinstance(side, int) else unknown(may_be_zero=True) for side in sides]
+    return Facts((*x.shape[:2], *sides), x.dtype)
 
 
 @rule("Conv", f"{_WINDOW} group")
@@ -82,6 +95,9 @@ def resize(
     _each_image(x, region, scales)
     # A kernel may interpolate along every axis, and give the next image a weight of 0.
     require(not x.novel, "it could take a NaN from the padding")
+    # ONNX Runtime's does so to a tensor of two or three axes, even between live rows.
+    blends_rows = x.growing and x.rank < 4 and step.get("mode", "nearest") != "nearest"
+    require(not blends_rows, "it works across the axis")
     if sizes:
         shape = as_shape(sizes.sizes())
         keeps_axis = shape[0] == x.shape[0] or not (x.growing or grows(shape[0]))
@@ -89,8 +105,11 @@ def resize(
         return Facts(shape, x.dtype)
     if not scales or scales.values is None or scales.values[0] != 1:
         raise Refused("it may resize the axis")
-    pairs = zip(x.shape, scales.values, strict=True)
-    return Facts(tuple(s if by == 1 else unknown(may_be_zero=by < 1) for s, by in pairs), x.dtype)
+    shape = tuple(
+        size if by == 1 else unknown(may_be_zero=by < 1 or not is_positive(size))
+        for size, by in zip(x.shape, scales.values, strict=True)
+    )
+    return Facts(shape, x.dtype)
 
 
 @rule("com.microsoft.SkipLayerNormalization", "epsilon")
