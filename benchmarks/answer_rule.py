@@ -99,16 +99,23 @@ def correct_gpus(model, results):
     yield "the same, with inputs in fp16", "fp16", half, np.float16
 
 
+def _shaped_as(g, x, other):
+    return g.Reshape(x, g.Shape(other), allowzero=1)  # A detector may find nothing.
+
+
 def _flat(change):
     """Makes a fault in a tensor's elements, in the order of its memory, one in the tensor."""
-    return lambda g, x: g.Reshape(change(g, g.Reshape(x, g.constant([-1]))), g.Shape(x))
+    return lambda g, x: _shaped_as(g, change(g, g.Reshape(x, g.constant([-1]))), x)
+
+
+def _places(g, x):
+    return g.Range(g.constant(0), g.Size(x), g.constant(1))
 
 
 def _tail(g, x):
     """The last eighth is never written, as when a kernel is launched with too few blocks."""
-    size = g.Size(x)
-    places = g.Range(g.constant(0), size, g.constant(1))
-    return g.Where(g.Less(g.Mul(places, g.constant(8)), g.Mul(size, g.constant(7))), x, g.number(0))
+    written = g.Less(g.Mul(_places(g, x), g.constant(8)), g.Mul(g.Size(x), g.constant(7)))
+    return g.Where(written, x, g.number(0))
 
 
 def _shifted(g, x):
@@ -117,7 +124,7 @@ def _shifted(g, x):
 
 
 def _nan(g, x):
-    return g.ScatterElements(x, g.constant([0]), g.constant(np.float32([np.nan])))
+    return g.Where(g.Equal(_places(g, x), g.constant(0)), g.number(np.nan), x)
 
 
 # Each spoils the result of one node, which is drawn at random.
@@ -126,7 +133,7 @@ FAULTS = {
     "a flipped sign": lambda g, x: g.Neg(x),
     "a wrong scale": lambda g, x: g.Mul(x, g.number(g.pick(0.5, 2))),
     "noise of half its size": lambda g, x: g.Mul(x, g.RandomNormalLike(x, mean=1.0, scale=0.5)),
-    "a wrong layout": lambda g, x: g.Reshape(g.Transpose(x), g.Shape(x)),
+    "a wrong layout": lambda g, x: _shaped_as(g, g.Transpose(x), x),
     "an offset of one element": _flat(_shifted),
     "an unwritten tail": _flat(_tail),
     "one NaN": _flat(_nan),

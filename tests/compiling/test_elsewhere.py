@@ -268,4 +268,4 @@ def test_a_second_piece_is_never_compiled_under_the_firsts_key():
     owner = running._lifecycle.owner
     # As for a thread that made its forecast before another thread showed the second piece.
     job = owner.cache.forecast._job.with_shapes((("x", (5, 8)),))
-    assert owner.gate._start(owner, job) is None
+    assert owner.steps.gate._start(owner, job) is None

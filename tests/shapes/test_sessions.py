@@ -190,7 +190,7 @@ def test_minilm_is_proved_at_the_precision_of_its_session(driver, monkeypatch):
     monkeypatch.delenv("ORT_MIGRAPHX_FP16_ENABLE")
     in_fp32 = session(minilm(), verify=False)
 
-    lines = [str(each._lifecycle.owner.padder._proved()) for each in (in_fp16, in_fp32)]
+    lines = [str(each._lifecycle.owner.steps.padder._proved()) for each in (in_fp16, in_fp32)]
 
     assert "not sequence_length: at Softmax" in lines[0]
     assert "and sequence_length (masked by attention_mask, up to 512)" in lines[1]

@@ -202,7 +202,7 @@ def test_the_gpu_may_run_another_feed_than_the_callers(cpu_runs):
     padded = Reshaped({"x": np.pad(feed["x"], ((0, 5), (0, 0)))}, lambda outputs: [outputs[0][:3]])
     lifecycle = session._lifecycle
     for _ in range(2):
-        answer = lifecycle.owner.check.run(
+        answer = lifecycle.owner.steps.check.run(
             lifecycle.call, LoadedModel.run, None, feed, None, padded
         )
         np.testing.assert_allclose(answer[0], on_cpu(MODEL, feed)[0], atol=1e-5)
@@ -369,3 +369,33 @@ def test_two_inputs_that_trade_shapes_are_another_program(driver):
     assert all(is_right(session, source, {"x": wide, "z": narrow}) for _ in range(3))
     driver.wrong_answers = 50
     assert is_right(session, source, {"z": wide, "x": narrow})
+
+
+@builds("plugin")  # It leaves the TopK to the CPU, and the stand-in MIGraphX computes the rest.
+@host("radeon")
+def test_a_fault_behind_a_discontinuous_operator_moves_the_session(driver):
+    two = node("Constant", [], ["two"], value_ints=[2])
+    model = layers(then=[two, node("TopK", ["t", "two"], ["y", "places"])])
+    driver.wrong_answers, session = 50, InferenceSession(model)
+    with pytest.warns(CpuFallbackWarning, match="with no sign of a tie"):
+        assert all(is_right(session, model, noise(seed)) for seed in range(10))
+
+
+@on_migraphx
+@host("radeon")
+def test_an_input_that_is_known_to_get_another_answer_gets_the_cpus_again(driver, cpu_runs):
+    driver.wrong_answers, ones = 50, {"x": np.ones((4, 8), np.float32)}
+    session = InferenceSession(MODEL)
+    assert all(is_right(session, MODEL, ones) for _ in range(10))
+    assert len(cpu_runs) == 1  # The repeats are not checks, and leave the time for those alone.
+    named = InferenceSession(MODEL, providers=[MIGRAPHX])
+    assert [is_right(named, MODEL, ones) for _ in range(2)] == [True, False]  # As on stock.
+
+
+@on_migraphx
+@host("radeon")
+def test_inputs_that_tell_nothing_do_not_clear_a_suspect_program(driver):
+    driver.wrong_answers, session = 50, InferenceSession(MODEL)
+    levels = [{"x": np.full((4, 8), level, np.float32)} for level in range(8)]
+    with pytest.warns(CpuFallbackWarning, match="on 3 inputs"):
+        assert all(is_right(session, MODEL, x) for x in (noise(0), *levels, noise(1), noise(2)))

@@ -99,11 +99,38 @@ def test_a_model_that_magnifies_rounding_is_excused():
     ],
     ids=lambda jump: jump.op_type,
 )
-def test_no_value_or_length_behind_a_jump_condemns(jump):
+def test_a_jump_excuses_what_a_tie_could_do_and_no_more(jump):
     model = layers(then=[jump])
     assert verdict(model, noise(), lambda y: y) is Verdict.AGREES
-    assert verdict(model, noise(), lambda y: y + 3) is Verdict.UNCLEAR
+    assert verdict(model, noise(), first_is(20)) is Verdict.UNCLEAR
     assert verdict(model, noise(), lambda y: y[..., 1:]) is Verdict.UNCLEAR
+    assert verdict(model, noise(), lambda y: y + 20) is Verdict.SUSPECT
+    assert verdict(model, noise(), lambda y: y[..., :0]) is Verdict.SUSPECT
+    assert verdict(model, noise(), lambda y: y + 20, "fp16") is Verdict.UNCLEAR
+
+
+@pytest.mark.parametrize("runner_up", [1 - 1e-6, 1 - 1e-5])
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_near_tie_excuses_any_other_winner(runner_up, place):
+    nodes = [node("Sinh", ["x"], ["t"]), node("ArgMax", ["t"], ["y"], axis=1)]
+    feed = {"x": np.float32([[1, 1, 0.5]])}
+    model = graph_of(nodes, feed)
+    feed["x"][0, place] = runner_up
+    assert verdict(model, feed, lambda y: 1 - y) is Verdict.UNCLEAR
+    feed["x"][0] = 0.5, 1, 0
+    assert verdict(model, feed, lambda y: 1 - y) is Verdict.SUSPECT
+
+
+def test_saturated_scores_may_come_in_any_order():
+    nodes = [
+        node("Sigmoid", ["x"], ["scores"]),
+        node("TopK", ["scores", "six"], ["best", "places"]),
+        node("GatherElements", ["x", "places"], ["y"], axis=1),
+    ]
+    feed = {"x": 100 + 10 * noise()["x"]}
+    model = graph_of(nodes, feed, six=[6])
+    assert verdict(model, feed, lambda y: feed["x"][:, :1:-1]) is Verdict.UNCLEAR
+    assert verdict(model, feed, lambda y: y / 2) is Verdict.SUSPECT
 
 
 def test_a_jump_does_not_excuse_a_nan():

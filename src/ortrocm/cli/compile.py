@@ -82,8 +82,8 @@ def _with_covers(session: Any, runs: list[Shapes]) -> list[Shapes]:
 
     feeds = (make_feed(shapes, session.get_inputs()) for shapes in runs)
     given = [{name: value.shape for name, value in feed.items()} for feed in feeds]
-    owner = session._lifecycle.owner
-    padder, owner.padder = owner.padder, None  # each run here must get a program of its own
+    steps = session._lifecycle.owner.steps
+    padder, steps.padder = steps.padder, None  # each run here must get a program of its own
     covers = [each for each in padder.covers_for(given) if each not in given] if padder else []
     return [{name: list(shape) for name, shape in each.items()} for each in given + covers]
 

@@ -27,9 +27,7 @@ class Owner:
         self.attributes = model.attributes() if model else {}
         self.calls = _native.Leases()  # a call may outlast several models
         self.open = True  # to new calls
-        self.check: Any = None  # the AnswerCheck through which its runs go, if it has one
-        self.gate: Any = None  # the CompileGate in front of that, if it has one
-        self.padder: Any = None  # the Padder in front of that, if it has one
+        self.steps: Any = None  # the session's Steps through which its runs go, if it has any
         self._closed = False
         self.users: weakref.WeakSet[object] = weakref.WeakSet()  # a session, and its copies
 

@@ -26,7 +26,7 @@ from ortrocm.loading.recipe import Recipe
 from ortrocm.ort import c_api
 from ortrocm.session import run_async
 from ortrocm.session.warming import run_and_keep
-from ortrocm.verification.check import Reshaped
+from ortrocm.verification.check import AnswerCheck, Reshaped
 
 log = logging.getLogger(__name__)
 
@@ -62,27 +62,26 @@ class CompileGate:
         finally:
             self._cache.postpones = False
 
+    def has_just_served(self, feed: Mapping[str, Any]) -> bool:
+        return _shapes_of(feed) == self._served
+
     def run(
         self,
         owner: GpuOwner,
+        check: AnswerCheck,
         call: Callable[..., Any],
-        method: Method,
-        output_names: Any,
-        feed: Mapping[str, Any],
-        run_options: Any,
-        reshaped: Reshaped | None = None,
+        request: tuple[Method, Any, Mapping[str, Any], Any],
+        reshaped: Reshaped | None,
     ) -> Any:
-        """After the owner, it takes the arguments of AnswerCheck.run."""
+        """`check` is the next step, and the arguments after it are those of its `run`."""
+        method, _, feed, run_options = request
         gpu_feed = reshaped.feed if reshaped else feed
         shapes = _shapes_of(gpu_feed)
         if shapes is None or (shapes == self._served and owner.model):
-            return owner.check.run(call, method, output_names, feed, run_options, reshaped)
-        if isinstance(output_names, Iterator):
-            output_names = list(output_names)
-        request = method, output_names, feed, run_options
+            return check.run(call, *request, reshaped)
 
         def on_the_gpu() -> Any:
-            outputs = owner.check.run(call, *request, reshaped)
+            outputs = check.run(call, *request, reshaped)
             self._served = shapes
             return outputs
 
@@ -185,7 +184,7 @@ def _cpu_obstacle(recipe: Recipe) -> str | None:
 
 def _shapes_of(feed: Mapping[str, Any]) -> Shapes | None:
     """None unless it has only tensors."""
-    if type(feed) is not dict and not isinstance(feed, Mapping):  # The second test is slow.
+    if not isinstance(feed, Mapping):
         return None
     shapes = {}
     for name, value in feed.items():

@@ -9,15 +9,17 @@ from typing import Any
 
 from ortrocm.errors import CpuFallbackWarning, OrtRocmError, ProviderError, warn
 from ortrocm.loading import registry
-from ortrocm.loading.cpu_session import FORBIDS_CPU, load_on_cpu
+from ortrocm.loading.cpu_session import FORBIDS_CPU, CpuUnavailable, load_on_cpu
 from ortrocm.loading.gpu_owner import GpuOwner
 from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.owner import Owner
 from ortrocm.loading.recipe import Recipe
+from ortrocm.memory.plan import Plan
 from ortrocm.ort import c_api
 from ortrocm.providers.options import CPU
 from ortrocm.session import node_placement
-from ortrocm.verification.failure import how_to_look, migraphx_failure, provider_failure
+from ortrocm.session.lifecycle import Lifecycle
+from ortrocm.verification.failure import GpuFailure, how_to_look, migraphx_failure, provider_failure
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,27 @@ def obstacle(may_fall_back: bool, options: Any) -> str | None:
     if c_api.config_entry(options, FORBIDS_CPU) == "1":
         return f"{FORBIDS_CPU} is set"
     return None if may_fall_back else "Fallback is turned off"
+
+
+def move(lifecycle: Lifecycle, failed: Owner, failure: GpuFailure, forbidden: str | None) -> bool:
+    """Moves a session to the CPU. False if another thread was first, or has closed it.
+
+    `forbidden` says how the program has ruled that out, if it has.
+    """
+    assert isinstance(failed, GpuOwner)
+    if lifecycle.has_bound:
+        forbidden = forbidden or "A session that has made an IOBinding cannot move to the CPU"
+    if forbidden:
+        raise ProviderError(f"{forbidden}, but {failure}") from failure.__cause__
+    if lifecycle.owner is not failed:
+        return False
+    try:
+        model = failed.cpu.hand_over()
+    except CpuUnavailable as unavailable:
+        raise ProviderError(f"{failure}\nIt cannot move, as {unavailable}.") from unavailable
+    on_cpu = Owner(model, Plan(CPU, None, None, None, False, (f"not as asked: {failure}",)))
+    lifecycle.replace(lambda replaced: on_cpu, only=failed)
+    return lifecycle.owner is on_cpu
 
 
 @contextlib.contextmanager

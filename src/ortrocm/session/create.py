@@ -41,6 +41,7 @@ from ortrocm.providers.trial import Trials, loading_problem
 from ortrocm.session import amd_options, cpu_fallback, enforcement, node_placement, padding
 from ortrocm.session.compile_gate import CompileGate
 from ortrocm.session.cpu_fallback import GpuUnavailable
+from ortrocm.session.steps import Steps
 from ortrocm.settings import Keywords, Settings, session_settings
 from ortrocm.sharing import admission
 from ortrocm.sharing.admission import Admission
@@ -247,7 +248,7 @@ def _create_on_amd(
         plan = Plan(name, device, memory, budget.limit, enforced, (*budget.steps, *steps))
         unasked = _is_on_migraphx_unasked(request, choice)
         cache = recipe.cache
-        gate = cache and CompileGate(recipe, cache, cpu_wanted=wanted.cpu_while_compiling)
+        gate = CompileGate(recipe, cache, cpu_wanted=wanted.cpu_while_compiling) if cache else None
         with (
             cpu_fallback.failed_compile(recipe, request.may_fall_back, unasked=unasked),
             gate.first_load() if gate else contextlib.nullcontext(),
@@ -266,13 +267,11 @@ def _create_on_amd(
     if unasked:
         cpu_fallback.check_empty_inputs(owner)
     cpu_fallback.check_nodes(owner, recipe, wanted.require_gpu)
-    owner.gate = gate
     if choice.amd[0].compiles_for_each_shape or wanted.verify:
         compares = wanted.verify is not False
-        owner.check = AnswerCheck(
-            recipe, owner.cpu, owner.attributes, compares=compares, unasked=unasked
-        )
-    owner.padder = padding.padder_for(recipe, owner.attributes["_inputs_meta"], wanted=wanted.pad)
+        check = AnswerCheck(recipe, owner.cpu, owner.attributes, compares=compares, unasked=unasked)
+        padder = padding.padder_for(recipe, owner.attributes["_inputs_meta"], wanted=wanted.pad)
+        owner.steps = Steps(padder, gate, check)
     return owner
 
 

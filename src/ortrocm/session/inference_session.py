@@ -10,8 +10,6 @@ from ortrocm.compiling.stats import CompileStats
 from ortrocm.errors import ProviderError
 from ortrocm.hardware.device import Device
 from ortrocm.loading import runs
-from ortrocm.loading.cpu_session import CpuUnavailable
-from ortrocm.loading.gpu_owner import GpuOwner
 from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.owner import Owner
 from ortrocm.memory.out_of_memory import forbid_repeating
@@ -24,7 +22,6 @@ from ortrocm.session import (
     create,
     io_binding,
     native_session,
-    padding,
     run_async,
     warming,
 )
@@ -216,8 +213,8 @@ class InferenceSession(Stock):  # type: ignore[misc]
         for each in shapes or [{}]:
             feed, owner = warming.feed_for(each, self._inputs_meta), self._lifecycle.owner
             self.__run(warming.run_and_keep, None, feed, None)
-            if owner.padder:
-                owner.padder.note_compiled({name: value.shape for name, value in feed.items()})
+            if padder := owner.steps and owner.steps.padder:
+                padder.note_compiled({name: value.shape for name, value in feed.items()})
 
     def compile_stats(self) -> CompileStats:
         """What this session has spent on MIGraphX's programs, and how many it has on the GPU."""
@@ -235,17 +232,9 @@ class InferenceSession(Stock):  # type: ignore[misc]
     def plan(self) -> Plan:
         """Where the session runs, under what limit, and what is known of its answers."""
         owner = self._lifecycle.owner
-        if not owner.check:
+        if not owner.steps:
             return owner.plan
-        return dataclasses.replace(
-            owner.plan,
-            _steps=(
-                *owner.plan._steps,
-                *([padding.plan_line(owner.padder)] if owner.padder else ()),
-                *(owner.gate.notes() if owner.gate else ()),
-                *owner.check.notes(),
-            ),
-        )
+        return dataclasses.replace(owner.plan, _steps=(*owner.plan._steps, *owner.steps.notes()))
 
     @_Overridable
     def loaded(self) -> bool:
@@ -350,13 +339,8 @@ class InferenceSession(Stock):  # type: ignore[misc]
         lifecycle = self._lifecycle
         owner = lifecycle.owner
         try:
-            if (padder := owner.padder) and method is LoadedModel.run and padder.wants(feed):
-                steps = padding.NextSteps(cast(GpuOwner, owner), lifecycle.call)
-                return padder.run(steps, output_names, feed, run_options)
-            if gate := owner.gate:
-                return gate.run(owner, lifecycle.call, method, output_names, feed, run_options)
-            if check := owner.check:
-                return check.run(lifecycle.call, method, output_names, feed, run_options)
+            if steps := owner.steps:
+                return steps.run(owner, lifecycle.call, method, output_names, feed, run_options)
             return lifecycle.call(runs.run_feed, method, output_names, feed, run_options)
         except GpuFailure as failure:
             self.__move_to_cpu(owner, failure)
@@ -390,25 +374,12 @@ class InferenceSession(Stock):  # type: ignore[misc]
         self.__show_owner()
 
     def __move_to_cpu(self, failed: Owner, failure: GpuFailure) -> None:
-        assert isinstance(failed, GpuOwner)
-        lifecycle, reason = self._lifecycle, str(failure)
         forbidden = "require_gpu is set" if self._stays_on_gpu else None
         forbidden = forbidden or cpu_fallback.obstacle(self.__may_fall_back, self._sess_options)
-        if lifecycle.has_bound:
-            forbidden = forbidden or "A session that has made an IOBinding cannot move to the CPU"
-        if forbidden:
-            raise ProviderError(f"{forbidden}, but {reason}") from failure.__cause__
-        if lifecycle.owner is not failed:  # another thread was first, or has closed the session
-            return
-        try:
-            model = failed.cpu.hand_over()
-        except CpuUnavailable as unavailable:
-            raise ProviderError(f"{reason}\nIt cannot move, as {unavailable}.") from unavailable
-        on_cpu = Owner(model, Plan(CPU, None, None, None, False, (f"not as asked: {reason}",)))
-        lifecycle.replace(lambda replaced: on_cpu, only=failed)
+        has_moved = cpu_fallback.move(self._lifecycle, failed, failure, forbidden)
         self.__show_owner()
-        if lifecycle.owner is on_cpu:  # a warning's handler may want any lock, so none is held
-            cpu_fallback.announce(CPU, reason, require_gpu=False)
+        if has_moved:  # A warning's handler may want any lock, so it comes when none is held.
+            cpu_fallback.announce(CPU, str(failure), require_gpu=False)
 
     def __change_native(self, method: str, *arguments: Any) -> Any:
         result = getattr(self._sess, method)(*arguments)

@@ -25,8 +25,8 @@ from ortrocm.session.lifecycle import Lifecycle
 class Binding:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self.lifecycle, lifecycle.has_bound = lifecycle, True
-        if check := lifecycle.owner.check:
-            check.note_binding()
+        if steps := lifecycle.owner.steps:
+            steps.check.note_binding()
         self._model: LoadedModel | None = None
         self._native: Any = None
         self._answers: Any = None  # the outputs, for as long as it is bound to no model

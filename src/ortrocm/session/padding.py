@@ -99,10 +99,13 @@ def _prove_on(model: str | bytes, **keywords: Any) -> Proof:
 
 
 class NextSteps:
-    """What lies behind the padder, for one run. `call` is that of the session's Lifecycle."""
+    """What lies behind the padder, for one run.
 
-    def __init__(self, owner: GpuOwner, call: Callable[..., Any]) -> None:
-        self.owner, self.call = owner, call
+    `call` is that of the session's Lifecycle, and `run` is Steps.run_behind_padder.
+    """
+
+    def __init__(self, owner: GpuOwner, call: Callable[..., Any], run: Callable[..., Any]) -> None:
+        self.owner, self.call, self._run = owner, call, functools.partial(run, owner)
         self._has_cut = False  # While a program compiles, the CPU may answer every chunk.
 
     def is_loaded(self, shapes: Shapes) -> bool:
@@ -140,11 +143,6 @@ class NextSteps:
         if self._has_cut and (compiler := self.owner.compiler):
             compiler.compiles.padded_runs += 1
             compiler.compiles.publish_soon()
-
-    def _run(self, *request: Any) -> Any:
-        if gate := self.owner.gate:
-            return gate.run(self.owner, *request)
-        return self.owner.check.run(*request)
 
     def _once(
         self,

@@ -8,11 +8,9 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
-
-from numpy import ndarray
 
 from ortrocm.compiling.cache_key import format_shapes
 from ortrocm.compiling.passes import Passes
@@ -20,7 +18,7 @@ from ortrocm.loading.cpu_session import CpuSession, CpuUnavailable, Method
 from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.owner import LONG_WAIT
 from ortrocm.loading.recipe import Recipe
-from ortrocm.loading.runs import run_feed, shape_of
+from ortrocm.loading.runs import Shape, run_feed, shape_of
 from ortrocm.model.feeds import is_made_up
 from ortrocm.shapes.chunks import PaddingFailed
 from ortrocm.verification.failure import GpuFailure, how_to_look, migraphx_failure, provider_failure
@@ -69,8 +67,6 @@ class AnswerCheck:
         self._has_one_program = all(isinstance(size, int) for size in sizes)
         # The programs that are past their trial, and the places of the outputs to make scalars.
         self._settled: dict[Key, tuple[int, ...]] = {}
-        # The parts of the latest such key. Building and hashing one is 4% of the smallest run.
-        self._latest: tuple[Any, Any, Any, tuple[int, ...]] = None, None, None, ()
         self._trials: dict[Key, Trial] = {}
         self._suspects: set[int] = set()  # Inputs, since the last agreement of any program.
         self._notes: dict[object, str] = {}
@@ -91,28 +87,15 @@ class AnswerCheck:
         `call` makes an attempt under a lease, as Lifecycle.call does.
         """
         gpu_feed = reshaped.feed if reshaped else feed
-        scalars: tuple[int, ...] | None = ()
-        if output_names and type(output_names) is not list and isinstance(output_names, Iterator):
-            output_names = list(output_names)
-        shapes = []
-        for value in gpu_feed.values():  # Before Python 3.12 a comprehension costs a call.
-            shapes.append(value.shape if type(value) is ndarray else shape_of(value))
-        if self._tells_programs_apart:
-            asked, named, latest, scalars = self._latest
-            if reshaped:
-                key: Key = (*(output_names or ()), None, *gpu_feed, *shapes, _PADDED)
-                scalars = self._settled.get(key)
-            elif shapes != latest or output_names != asked or (named and [*gpu_feed] != named):
-                key = (*(output_names or ()), None, *gpu_feed, *shapes)
-                if (scalars := self._settled.get(key)) is not None:
-                    named = [*gpu_feed] if len(set(shapes)) > 1 else None  # Else order is moot.
-                    self._latest = output_names and list(output_names), named, shapes, scalars
+        shapes = list(map(shape_of, gpu_feed.values()))
+        key = _key(output_names, gpu_feed, shapes) + (_PADDED,) * bool(reshaped)
+        scalars = self._settled.get(key) if self._tells_programs_apart else ()
         attempt = functools.partial(self._serve, method) if scalars is None else method
         try:
             outputs = call(run_feed, attempt, output_names, gpu_feed, run_options, shapes)
         except Exception as error:
             if not reshaped:  # The exact shape is tried first.
-                self._ask_the_cpu(error, Run(method, output_names, feed, run_options))
+                self.ask_the_cpu(error, Run(method, output_names, feed, run_options))
             raise
         if scalars is None:
             outputs, passes = outputs
@@ -124,6 +107,26 @@ class AnswerCheck:
             outputs = as_scalars(reshaped.cut_back(outputs) if reshaped else outputs, scalars)
         self._answered = True
         return outputs
+
+    def lets_through(self, output_names: Any, feed: Mapping[str, Any]) -> bool:
+        """Whether the answers to such runs are neither compared nor mended, from now on."""
+        key = _key(output_names, feed, map(shape_of, feed.values()))
+        return not self._tells_programs_apart or self._settled.get(key) == ()
+
+    def ask_the_cpu(self, error: Exception, run: Run) -> None:
+        """Raises GpuFailure if this error is MIGraphX's own, and the CPU answers the same feed."""
+        reason = migraphx_failure(error)
+        # With RunOptions the cause could be a `terminate` that has been taken back since.
+        if self._unasked and not self._answered and run.options is None:
+            reason = reason or provider_failure(error)
+        if not reason or self._judge.obstacle or self._has_diverged() or not run.is_on_the_host:
+            return
+        try:
+            answer = self._cpu.run(run.method, run.output_names, run.feed, run.options)
+        except Exception as refusal:
+            log.debug("Staying on the GPU, since the CPU fails too: %s", refusal)
+            return
+        raise GpuFailure(self._explained(reason, run), answer) from error
 
     def notes(self) -> list[str]:
         """The lines for the plan."""
@@ -143,21 +146,6 @@ class AnswerCheck:
         if model.account is not self._recipe.account:  # The session has left this GPU meanwhile.
             return outputs, None
         return outputs, model.programs.passes() if model.programs else Passes()
-
-    def _ask_the_cpu(self, error: Exception, run: Run) -> None:
-        """Raises GpuFailure if this error is MIGraphX's own, and the CPU answers the same feed."""
-        reason = migraphx_failure(error)
-        # With RunOptions the cause could be a `terminate` that has been taken back since.
-        if self._unasked and not self._answered and run.options is None:
-            reason = reason or provider_failure(error)
-        if not reason or self._judge.obstacle or self._has_diverged() or not run.is_on_the_host:
-            return
-        try:
-            answer = self._cpu.run(run.method, run.output_names, run.feed, run.options)
-        except Exception as refusal:
-            log.debug("Staying on the GPU, since the CPU fails too: %s", refusal)
-            return
-        raise GpuFailure(self._explained(reason, run), answer) from error
 
     def _first_answer(self, key: Key, passes: Passes, run: Run, outputs: Any) -> Any:
         declared = self._judge.declared_scalars(run, outputs) if self._mends_scalars else ()
@@ -180,6 +168,10 @@ class AnswerCheck:
                     return answer
         elif trial.is_fruitless:
             self._settle(key)
+        elif self._unasked and trial.verdicts[seen] is Verdict.UNCLEAR and not self._has_diverged():
+            with contextlib.suppress(CpuUnavailable):  # The two are known to differ on this input.
+                self._cpu.check_room()
+                return self._cpu.run(run.method, run.output_names, run.feed, run.options)
         return as_scalars(outputs, self._settled.get(key, trial.scalars))
 
     def _check(self, key: Key, seen: int, run: Run, outputs: Any) -> Any:
@@ -255,3 +247,8 @@ class AnswerCheck:
         finally:
             if taken:
                 self._checking.release()
+
+
+def _key(output_names: Any, feed: Mapping[str, Any], shapes: Iterable[Shape]) -> Key:
+    """Stored passes are named by it."""
+    return (*(output_names or ()), None, *feed, *shapes)

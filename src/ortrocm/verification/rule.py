@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ortrocm.verification import ties
 from ortrocm.verification.sensitivity import Mark, Sensitivity
 
 Array = np.ndarray[Any, Any]
@@ -35,6 +36,7 @@ class Finding:
     reason: str = ""
     relative_error: float | None = None
     largest_error: float | None = None
+    may_be_a_tie: bool = False  # Only a discontinuous operator excuses the difference.
 
     def __str__(self) -> str:
         return f"the output {self.name!r} {self.reason}"
@@ -64,6 +66,7 @@ _LIMITS = {
 _CHUNK = 1 << 18  # Elements that are widened to float64 at a time.
 _PADDED_ROWS = 16
 _FIRMER_NUDGE = 100  # times
+_BEHIND_A_JUMP = "behind a discontinuous operator"
 
 
 class _Gap(NamedTuple):
@@ -90,6 +93,7 @@ class Rule:
             if _is_float(value)
         }
         again = functools.cache(lambda times: run_on_cpu(_nudged(feed, nudges, times)))
+        shaken = functools.cache(lambda share: run_on_cpu(ties.shaken(feed, nudges, share)))
         constant, findings = _is_constant(feed), []
         with np.errstate(all="ignore"):
             for name in cpu:
@@ -100,6 +104,8 @@ class Rule:
                     if finding.verdict is Verdict.SUSPECT and nudges:
                         gain = self._limits.gain * self._limits.nudge / min(nudges.values())
                         finding = self._after_second_run(finding, theirs, gap, again, gain)
+                if finding.may_be_a_tie and nudges and not constant:
+                    finding = self._after_seeking_a_tie(finding, ours, theirs, shaken)
                 findings.append(finding)
         return findings
 
@@ -117,7 +123,7 @@ class Rule:
         pads = self.sensitivity.operators & {"NonMaxSuppression", "NonZero"}
         if pads and len(gpu) == len(cpu) == 1 and _is_padded(gpu[0], cpu[0]):
             return Finding(name, Verdict.WRONG, f"{reason}, as it is padded after {min(pads)}")
-        return Finding(name, Verdict.UNCLEAR, f"{reason}, behind a discontinuous operator")
+        return Finding(name, Verdict.UNCLEAR, f"{reason}, {_BEHIND_A_JUMP}", may_be_a_tie=True)
 
     def _by_values(
         self, name: str, gpu: list[Array], cpu: list[Array], gap: _Gap, constant: bool
@@ -152,7 +158,7 @@ class Rule:
         elif math.isnan(gap.error) and not all(np.isfinite(a).all() for a in cpu if _is_float(a)):
             return found(Verdict.UNCLEAR, f"{differs}, but overflows on the CPU too")
         if Mark.JUMP in mark and not math.isnan(gap.error):
-            return found(Verdict.UNCLEAR, f"{differs}, behind a discontinuous operator")
+            return found(Verdict.UNCLEAR, f"{differs}, {_BEHIND_A_JUMP}", may_be_a_tie=True)
         return found(Verdict.SUSPECT, differs)
 
     def _after_second_run(
@@ -182,6 +188,30 @@ class Rule:
             return finding
         reason = f"{finding.reason}, which rounding may explain"
         return replace(finding, verdict=Verdict.UNCLEAR, reason=reason)
+
+    def _after_seeking_a_tie(
+        self,
+        finding: Finding,
+        gpu: list[Array],
+        cpu: list[Array],
+        shaken: Callable[[float], Values | None],
+    ) -> Finding:
+        """In a coarser precision nearly every input has a tie, so this is for fp32 alone."""
+
+        def stands(share: float) -> bool:
+            answer = tensors_in((shaken(share) or {}).get(finding.name))
+            if [a.shape for a in answer] != [a.shape for a in cpu]:
+                return False
+            gap = self._gap(answer, cpu)
+            return gap.error <= self._limits.error * gap.norm and not gap.odd
+
+        if self._tolerance or self.sensitivity.precision != "fp32":
+            return finding
+        share = self._limits.gain * self._limits.nudge  # As far as honest rounding may reach.
+        if ties.have_much_in_common(gpu, cpu) or not (stands(share) and stands(-share)):
+            return finding
+        reason = f"{finding.reason}, with no sign of a tie"
+        return replace(finding, verdict=Verdict.SUSPECT, reason=reason)
 
     def _is_exact(self, name: str) -> bool:
         inexact = Mark.ROUNDING | Mark.JUMP

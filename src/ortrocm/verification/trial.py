@@ -35,7 +35,9 @@ class Trial:
 
     @property
     def is_fruitless(self) -> bool:
-        return len(self.verdicts) >= MOST_INPUTS or self.repeats >= MOST_REPEATS
+        """After a suspect input, only an agreement clears the program."""
+        has_had_enough = len(self.verdicts) >= MOST_INPUTS and not self.suspects
+        return has_had_enough or self.repeats >= MOST_REPEATS
 
 
 def fingerprint(feed: Values) -> int:

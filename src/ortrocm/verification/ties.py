@@ -1,0 +1,45 @@
+"""Two signs that a tie has decided a discontinuous operator, as it may on a correct GPU.
+
+At a near tie, shaking the input one way or the other changes the CPU's own answer too. No shake
+parts scores that have all saturated at 1. But such a tie only changes which elements are picked,
+and in what order, so the two answers still have many numbers in common.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+_SAMPLES = 4096
+_ALIKE = 1e-4  # As a share of a number. It is far more than fp32's rounding.
+_MANY = 0.25  # Correct detectors whose best scores were all 1 still had 45% in common.
+
+
+def shaken(feed: Mapping[str, Any], names: Iterable[str], share: float) -> dict[str, Any]:
+    """It moves zeros too, since a blank region of an image is full of ties."""
+    generator, changed = np.random.default_rng(0), dict(feed)
+    for name in names:
+        sizes = np.abs(value := feed[name])
+        noise = share * generator.standard_normal(value.shape, np.float32)
+        changed[name] = np.asarray(value + (sizes + sizes.sum() / sizes.size) * noise, value.dtype)
+    return changed
+
+
+def have_much_in_common(gpu: list[Array], cpu: list[Array]) -> bool:
+    """Whether many of the smaller answer's numbers stand anywhere in the other."""
+    if any(array.dtype.kind not in "fiub" for array in (*gpu, *cpu)):
+        return True
+    fewer, more = sorted(map(_numbers, (gpu, cpu)), key=len)
+    if not len(fewer):
+        return False
+    more.sort()
+    samples = fewer[:: len(fewer) // _SAMPLES + 1].astype(np.float64)
+    margin = _ALIKE * np.abs(samples) * (fewer.dtype.kind == "f")
+    found = more.searchsorted(samples + margin, "right") > more.searchsorted(samples - margin)
+    return bool(found.mean() >= _MANY)
+
+
+def _numbers(arrays: list[Array]) -> Array:
+    return np.concatenate(arrays, axis=None) if arrays else np.empty(0)
