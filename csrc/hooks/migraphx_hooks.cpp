@@ -1,7 +1,6 @@
 #include "migraphx_hooks.h"
 
 #include <algorithm>
-#include <cstdarg>
 #include <thread>
 #include <unordered_map>
 
@@ -15,51 +14,24 @@ namespace {
 
 using memory::Lock, memory::Step;
 
-// A function of MIGraphX, less the prefix of its name. Its address is set before it is hooked.
-struct Function {
-  const char* name;
-  void* address = nullptr;
-
-  std::string symbol() const { return std::string("migraphx_") + name; }
-
-  template <class... Arguments>
-  int operator()(Arguments... arguments) const {
-    return address ? reinterpret_cast<int (*)(Arguments...)>(address)(arguments...) : kFailure;
-  }
-};
-
-// MIGraphX's own function behind each hook.
-template <auto hook>
-Function behind{};
-
 Function create_file_options{"file_options_create"}, destroy_file_options{"file_options_destroy"};
 Function create_program{"program_create"};
 Adviser adviser = nullptr;
 hip_api::GetDevice* get_device = nullptr;
 
-// memory::mutex guards both maps. Only the thread that has a handle uses what it stands for.
-auto& recorded = *new std::unordered_map<const void*, Options>;
+// memory::mutex guards it. Only the thread that has a handle uses what it stands for.
 auto& tokens = *new std::unordered_map<const void*, std::unique_ptr<Program>>;
-
-template <class Change>
-int record(int status, const void* object, Change change) {
-  Lock lock;
-  if (auto found = recorded.find(object); status == kSuccess && found != recorded.end())
-    change(found->second);
-  return status;
-}
-
-Options options_of(const void* object, Request& request) {
-  Lock lock;
-  auto found = recorded.find(object);
-  request.complete &= found != recorded.end();
-  return found == recorded.end() ? Options() : found->second;
-}
 
 Program* program_of(const void* handle) {
   Lock lock;
   auto found = tokens.find(handle);
   return found == tokens.end() ? nullptr : found->second.get();
+}
+
+Options options_of(const void* object, Request& request) {
+  auto options = recorded_options(object);
+  request.complete &= options.has_value();
+  return options.value_or(Options());
 }
 
 template <class Work>
@@ -73,64 +45,6 @@ Request new_request(Request::Kind kind) {
   int device = -1;
   get_device(&device);
   return {kind, *current_call, device};
-}
-
-// A template's `Id` only tells apart hooks that are otherwise alike.
-
-template <int Id>
-int create_options(void** out) {
-  int status = behind<create_options<Id>>(out);
-  Lock lock;
-  if (status == kSuccess) recorded[*out] = {};
-  return status;
-}
-
-int create_target(void** out, const char* name) {
-  int status = behind<create_target>(out, name);
-  Lock lock;
-  if (status == kSuccess) recorded[*out] = {{{"target", name}}, {}, {}};
-  return status;
-}
-
-template <int Id>
-int destroy_object(void* object) {
-  Lock lock;
-  recorded.erase(object);
-  return lock.released([&] { return behind<destroy_object<Id>>(object); });
-}
-
-template <int Id, class Number>
-int set_number(void* object, Number value) {
-  const Function& real = behind<set_number<Id, Number>>;
-  return record(real(object, value), object,
-                [&](Options& options) { options.settings[real.name] = std::to_string(value); });
-}
-
-int set_shape(void* object, const char* name, size_t* lengths, size_t rank) {
-  return record(behind<set_shape>(object, name, lengths, rank), object,
-                [&](Options& options) { options.shapes[name].assign(lengths, lengths + rank); });
-}
-
-int set_folder(void* object, const char* folder) {
-  return record(behind<set_folder>(object, folder), object,
-                [&](Options& options) { options.folder = folder; });
-}
-
-// It takes JSON in the manner of printf, and each call adds to the last.
-int set_backend_options(void* object, const char* format, ...) {
-  va_list arguments;
-  va_start(arguments, format);
-  char* json = nullptr;
-  int size = format ? vasprintf(&json, format, arguments) : -1;
-  va_end(arguments);
-  if (size < 0) return kFailure;
-  std::unique_ptr<char, void (*)(void*)> owner(json, free);
-  auto* real =
-      reinterpret_cast<decltype(&set_backend_options)>(behind<set_backend_options>.address);
-  return record(real(object, "%s", json), object, [&](Options& options) {
-    std::string& lines = options.settings["backend"];
-    lines += lines.empty() ? json : "\n" + std::string(json);
-  });
 }
 
 int destroy_program(void* handle) {
@@ -168,28 +82,14 @@ int parse(void** out, const char* data, size_t size, void* options) {
   return kSuccess;
 }
 
-// Gives new options for parsing all that was set on the provider's.
-int restore(void* options, const Options& recorded) {
-  int status = kSuccess;
-  for (const auto& [name, lengths] : recorded.shapes)
-    status |= behind<set_shape>(options, name.c_str(), lengths.data(), lengths.size());
-  if (!recorded.folder.empty()) status |= behind<set_folder>(options, recorded.folder.c_str());
-  for (const Function* setter : {&behind<set_number<0, size_t>>, &behind<set_number<0, int64_t>>,
-                                 &behind<set_number<1, int64_t>>})
-    if (auto found = recorded.settings.find(setter->name); found != recorded.settings.end())
-      status |= (*setter)(options, strtoull(found->second.c_str(), nullptr, 10));
-  return status;
-}
-
 // Takes the steps that have been put off.
 int parse_now(Program& program) {
   if (program.real || !program.source) return kSuccess;
   const Source& later = *program.source;
-  void *options = nullptr, *parsed = nullptr;
-  if (int status = behind<create_options<0>>(&options)) return status;
-  int status = restore(options, later.options);
-  if (!status) status = behind<parse>(&parsed, later.content.data(), later.content.size(), options);
-  behind<destroy_object<1>>(options);
+  void* parsed = nullptr;
+  int status = with_onnx_options(later.options, [&](void* options) {
+    return behind<parse>(&parsed, later.content.data(), later.content.size(), options);
+  });
   if (status) return status;
   auto real = owning(parsed);
   for (const auto& quantise : later.quantisations)
@@ -207,6 +107,7 @@ int with_real(void* handle, Use use) {
   return use(program ? program->real.get() : handle);
 }
 
+// A template's `Id` only tells apart hooks that are otherwise alike.
 // The steps that take further arguments calibrate, for which MIGraphX compiles and runs a program.
 template <int Id, class... Rest>
 int quantize(void* handle, Rest... rest) {
@@ -298,17 +199,6 @@ int with_file_options(Work work) {
   return status;
 }
 
-struct Hook {
-  Function& real;
-  void* replacement;  // null for a function that only we call
-};
-
-template <auto replacement>
-Hook hook(const char* name) {
-  behind<replacement>.name = name;
-  return {behind<replacement>, reinterpret_cast<void*>(replacement)};
-}
-
 template <memory::Step step, auto replacement, class... Arguments>
 void* recording(int (*)(Arguments...)) {
   return reinterpret_cast<void*>(
@@ -317,77 +207,54 @@ void* recording(int (*)(Arguments...)) {
 
 // A hook whose failures are recorded on the model, as those of this step.
 template <memory::Step step, auto replacement>
-Hook hook(const char* name) {
+Hook recording_hook(const char* name) {
   return {hook<replacement>(name).real, recording<step, replacement>(replacement)};
 }
 
-const std::vector<Hook>& all_hooks() {
-  static const auto& all = *new std::vector<Hook>{
+std::vector<Hook> program_hooks() {
+  return {
       {create_file_options, nullptr},
       {destroy_file_options, nullptr},
       {create_program, nullptr},
-      hook<create_target>("target_create"),
-      hook<create_options<0>>("onnx_options_create"),
-      hook<create_options<1>>("compile_options_create"),
-      hook<destroy_object<0>>("target_destroy"),
-      hook<destroy_object<1>>("onnx_options_destroy"),
-      hook<destroy_object<2>>("compile_options_destroy"),
-      hook<set_shape>("onnx_options_set_input_parameter_shape"),
-      hook<set_folder>("onnx_options_set_external_data_path"),
-      hook<set_number<0, size_t>>("onnx_options_set_default_dim_value"),
-      hook<set_number<0, int64_t>>("onnx_options_set_default_loop_iterations"),
-      hook<set_number<1, int64_t>>("onnx_options_set_limit_loop_iterations"),
-      hook<set_number<0, bool>>("compile_options_set_offload_copy"),
-      hook<set_number<1, bool>>("compile_options_set_fast_math"),
-      hook<set_number<2, bool>>("compile_options_set_exhaustive_tune_flag"),
-      hook<set_number<0, int8_t>>("compile_options_set_compile_mode"),
-      hook<set_backend_options>("compile_options_set_advance_backend_options"),
       hook<destroy_program>("program_destroy"),
       hook<parameter_shapes>("program_get_parameter_shapes"),
       hook<use_program<0>>("program_get_output_shapes"),
-      hook<Step::kRun, use_program<0, void*>>("program_run"),
-      hook<Step::kRun, use_program<0, void*, void*, const char*>>("program_run_async"),
-      hook<Step::kCompile, quantize<0>>("quantize_fp16"),
-      hook<Step::kCompile, quantize<1>>("quantize_bf16"),
-      hook<Step::kCompile, quantize<0, void*, void*>>("quantize_int8"),
-      hook<Step::kCompile, quantize<1, void*, void*>>("quantize_fp8"),
+      recording_hook<Step::kRun, use_program<0, void*>>("program_run"),
+      recording_hook<Step::kRun, use_program<0, void*, void*, const char*>>("program_run_async"),
+      recording_hook<Step::kCompile, quantize<0>>("quantize_fp16"),
+      recording_hook<Step::kCompile, quantize<1>>("quantize_bf16"),
+      recording_hook<Step::kCompile, quantize<0, void*, void*>>("quantize_int8"),
+      recording_hook<Step::kCompile, quantize<1, void*, void*>>("quantize_fp8"),
       hook<load_file>("load"),
       hook<save_file>("save"),
       hook<compile>("program_compile"),
-      hook<Step::kCompile, parse>("parse_onnx_buffer"),
+      recording_hook<Step::kCompile, parse>("parse_onnx_buffer"),
   };
+}
+
+const std::vector<Hook>& all_hooks() {
+  static const auto& all = *[] {
+    auto* hooks = new std::vector<Hook>(program_hooks());
+    for (const Hook& each : option_hooks()) hooks->push_back(each);
+    return hooks;
+  }();
   return all;
 }
 
 }  // namespace
 
 int Request::load(const std::string& path) {
-  auto load_into = [&](std::shared_ptr<void>& real) {
+  int status = kSuccess;
+  auto load_once = [&] {
     void* loaded = nullptr;
-    int result = with_file_options(
+    status = with_file_options(
         [&](void* options) { return behind<load_file>(&loaded, path.c_str(), options); });
-    if (result == kSuccess) real = owning(loaded);
-    return result;
+    return status == kSuccess ? owning(loaded) : nullptr;
   };
-  if (!weights) return load_into(program.real);
-  // Once a load has shown what the program uploads, a second one can share that.
-  for (bool may_share = true, has_loaded_twice = false;;) {
-    std::shared_ptr<void> real;
-    UploadWatch watch(weights, may_share ? uploads : Uploads());
-    int result = load_into(real);
-    if (watch.has_mispredicted() && !call.refusal) {
-      may_share = false;
-      continue;
-    }
-    if (result != kSuccess || watch.has_mispredicted()) return kFailure;
-    auto outcome = watch.finish();
-    bool was_known = std::exchange(uploads, outcome.uploads) == outcome.uploads;
-    if (may_share && !was_known && !std::exchange(has_loaded_twice, true) &&
-        outcome.duplicated >= memory::kPage)
-      continue;
-    program.real = real;
-    return kSuccess;
-  }
+  auto real = weights ? load_sharing(weights, uploads, call, load_once) : load_once();
+  if (!real) return weights ? kFailure : status;
+  program.real = real;
+  return kSuccess;
 }
 
 int Request::save(const std::string& path) const {

@@ -6,7 +6,6 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,18 +14,10 @@
 
 #include "../memory/call.h"
 #include "../query/hip.h"
+#include "migraphx_options.h"
 #include "shared_weights.h"
 
 namespace ortrocm::hooks::migraphx {
-
-constexpr int kSuccess = 0, kFailure = 4;  // migraphx_status
-
-// All that has been set on one of MIGraphX's objects.
-struct Options {
-  std::map<std::string, std::string> settings;
-  std::map<std::string, std::vector<size_t>> shapes;  // of inputs, by name
-  std::string folder;                                 // of external weights
-};
 
 // What is done to a program after it is parsed, in order: quantisation, target, compile options.
 using Steps = std::vector<std::string>;

@@ -101,6 +101,28 @@ UploadWatch::Outcome UploadWatch::finish() {
   return outcome;
 }
 
+std::shared_ptr<void> load_sharing(const std::shared_ptr<SharedWeights>& weights, Uploads& uploads,
+                                   const memory::Call& call,
+                                   const std::function<std::shared_ptr<void>()>& load) {
+  for (bool may_share = true, has_loaded_twice = false;;) {
+    std::shared_ptr<void> program;  // It is freed after the watch has ended.
+    UploadWatch watch(weights, may_share ? uploads : Uploads());
+    program = load();
+    if (watch.has_mispredicted() && !call.refusal) {
+      may_share = false;
+      continue;
+    }
+    if (!program || watch.has_mispredicted()) return nullptr;
+    auto outcome = watch.finish();
+    bool was_known = std::exchange(uploads, outcome.uploads) == outcome.uploads;
+    // Once a load has shown what the program uploads, a second one can share that.
+    if (may_share && !was_known && !std::exchange(has_loaded_twice, true) &&
+        outcome.duplicated >= memory::kPage)
+      continue;
+    return program;
+  }
+}
+
 bool release_weight(memory::Lock& lock, void* pointer) {
   if (UploadWatch* watch = UploadWatch::current) watch->note_free(lock, pointer);
   auto found = all_weights.find(pointer);

@@ -9,12 +9,14 @@
 // memory::mutex guards all of this. Functions that take a Lock need it held; the others take it.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "../memory/call.h"
 #include "../memory/lock.h"
 
 namespace ortrocm::hooks {
@@ -69,6 +71,12 @@ class UploadWatch {
   std::vector<Allocation> allocations_;
   bool mispredicted_ = false;
 };
+
+// Loads a program, perhaps more than once, so that it shares what it can. `uploads` are those to
+// expect, and are brought up to date. `load` gives null if it fails, and so does this.
+std::shared_ptr<void> load_sharing(const std::shared_ptr<SharedWeights>& weights, Uploads& uploads,
+                                   const memory::Call& call,
+                                   const std::function<std::shared_ptr<void>()>& load);
 
 // Ends one program's use of a buffer. True if another still uses it, so that it must not be freed.
 bool release_weight(memory::Lock& lock, void* pointer);
