@@ -51,7 +51,8 @@ def serve():
     changes = list(itertools.accumulate(map(tuple.__ne__, asked, asked[1:]), initial=1))
     del feeds
     session.trim()
-    facts = {"seconds": seconds, "stats": vars(stats), "changes": changes, "last": shapes[-1]}
+    facts = {"counted": session.memory_usage().held}
+    facts |= {"seconds": seconds, "stats": vars(stats), "changes": changes, "last": shapes[-1]}
     host.report(
         **facts, compiles=compiles, before=before, after=held(), peak=Driver.attach().gpu.peak
     )
@@ -74,6 +75,7 @@ def restart(*shape):
 
 
 def stock(*shape):
+    list(sentences.minilm_feeds(BATCHES, 0))  # The tokeniser's host memory counts on both sides.
     session = onnxruntime.InferenceSession(minilm(), providers=[MIGRAPHX])
     session.run(None, tokens(*map(int, shape)))
     host.report(**held())
@@ -128,6 +130,7 @@ def main(cache):
             f"trim(); stock {theirs[side] // MIB} for {ours['last']}: {after / theirs[side]:.2f}x"
         )
         missed += [f"{side} memory within {target}x"] * (after > target * theirs[side])
+    print(f"the session's own GPU memory after trim(): {ours['counted'] // MIB} MiB")
     share = shared_bytes(Path(cache)) / os.path.getsize(minilm())
     print(f"shared by all programs: {share:.1%} of the model's bytes")
     print(f"a later process: {later['compiles']} compiles, {later['key']:.3f} s for its first key")
