@@ -86,10 +86,10 @@ def test_a_model_with_an_open_axis_is_run_and_the_compilers_reason_is_quoted(tmp
     driver.compile_error = 1
     _, _, (finding,) = model_check.check(path)
     assert finding.cause.startswith(f"Running {path} with x=[1, 8] failed.")
-    assert "it wrote: MIGraphX Error: the simulator was told to fail this compile" in finding.cause
+    assert "migraphx_program_compile: Error: the simulator was told to fail" in finding.cause
 
     cause, fix = only(doctor(), "session")
-    assert "it wrote: MIGraphX Error: the simulator was told to fail this compile" in cause
+    assert "migraphx_program_compile: Error: the simulator was told to fail" in cause
     assert "/libmigraphx_c.so.3" in cause
     assert "install" not in fix
 

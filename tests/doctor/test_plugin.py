@@ -20,7 +20,7 @@ def test_it_is_a_healthy_installation_and_a_failure_does_not_tear_it_down(tmp_pa
 
     driver.compile_error = 1
     cause, fix = only(doctor(), "session")
-    assert "it wrote: MIGraphX Error: the simulator was told to fail this compile" in cause
+    assert "migraphx_program_compile: Error: the simulator was told to fail" in cause
     assert "install" not in fix
 
 

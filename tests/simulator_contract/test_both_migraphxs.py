@@ -119,6 +119,5 @@ def test_a_failure_gives_its_reason_on_stderr_alone(real, capfd):
     session = stock(network(("MatMul", [(5, 7)], {}), rank=2))
     with pytest.raises((Fail, RuntimeException), match="Failed to call function") as caught:
         session.run(None, rows(3, 4))
-    reason = re.compile("inner dimensions", re.IGNORECASE)
-    assert reason.search(capfd.readouterr().err)
-    assert not reason.search(str(caught.value))
+    assert re.search(r"(?mi)^migraphx_\w+: Error: .*inner dimensions", capfd.readouterr().err)
+    assert "inner dimensions" not in str(caught.value).lower()

@@ -24,7 +24,7 @@ _ACTIVITIES = {
     "find_length": "Running the model on the CPU",
     "verify_model": "Comparing the GPU with the CPU",
 }
-_MIGRAPHX_FAILED = re.compile(r"MIGraphX Error|Failed to call function")
+_MIGRAPHX_FAILED = re.compile(r"MIGraphX Error|migraphx_\w+: Error|Failed to call function")
 _MOVES = (
     "A session that meets this moves to the CPU, with a CpuFallbackWarning. With require_gpu it "
     "raises ProviderError."

@@ -32,14 +32,15 @@ using ArgumentList = std::vector<Argument>;
 using NamedShapes = std::map<std::string, Shape>;
 using NamedArguments = std::map<std::string, Argument>;
 
-// Every failure has the same status, and its reason goes to stderr alone.
+// Every failure has the same status, and its reason goes to stderr alone (try_ in
+// src/api/api.cpp).
 template <class Action>
-int attempt(Action action) {
+int attempt(Action action, const char* function = __builtin_FUNCTION()) {
   try {
     action();
     return 0;
   } catch (const std::exception& error) {
-    std::cerr << "MIGraphX Error: " << error.what() << std::endl;
+    std::cerr << function << ": Error: " << error.what() << std::endl;
     return 4;
   }
 }
