@@ -18,7 +18,7 @@ from ortrocm.shapes.proof import prove
 from tests.libraries.test_libraries import VOICE
 from tests.models import chain, downloaded, minilm
 from tests.shapes import random_graphs
-from tests.shapes.random_graphs import Grower, try_seed
+from tests.shapes.random_graphs import try_seed
 from tests.shapes.support import built
 
 FAULTS = (*random_graphs.FAULTS, "aborts")
@@ -51,8 +51,9 @@ def timed(model):
     return f"{nodes:,} nodes, {duration(seconds)} of CPU, {duration(seconds / nodes)} a node"
 
 
-def grow(seed):
-    Grower(seed).model()
+def try_unpadded(seed):
+    random_graphs.run_padded = lambda session, proof, feed, program: session.run(None, feed)
+    try_seed(seed)
 
 
 def tallies():
@@ -63,8 +64,8 @@ def tallies():
             yield seed, pool.submit(try_seed, seed).result()
         except BrokenProcessPool:
             with ProcessPoolExecutor(1) as alone:
-                while_growing = alone.submit(grow, seed).exception()
-            yield seed, Counter(["graphs that abort as they grow" if while_growing else "aborts"])
+                unpadded = alone.submit(try_unpadded, seed).exception()
+            yield seed, Counter(["graphs that abort unpadded too" if unpadded else "aborts"])
             pool = ProcessPoolExecutor(1)
 
 

@@ -5,8 +5,7 @@ import random
 from collections import Counter
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from ortrocm.shapes import chunks
 from ortrocm.shapes.proof import prove
@@ -128,6 +127,7 @@ class Grower:
         return self.pick(
             net.Softmax(x, axis=axis),
             net.LogSoftmax(x, axis=axis),
+            net.normed(x, self.pick(0.1, 0.1, 0.0, -0.1)),
             net.CumSum(x, axis, reverse=self.pick(0, 1), exclusive=self.pick(0, 1)),
             net.TopK(x, [self.pick(1, 2)], axis=axis, outputs=2)[0],
             net.floats(net.ArgMax(x, axis=axis)),
@@ -145,7 +145,8 @@ class Grower:
             net.GlobalAveragePool(x),
             net.BatchNormalization(x, ones, ones, ones, ones),
             net.InstanceNormalization(x, ones, ones, epsilon=0.1),
-            net.Resize(x, "", scales),
+            net.MaxPool(x, kernel_shape=[2]),
+            net.Resize(x, "", scales, mode=self.pick("nearest", "linear")),
         )
 
     def add_product(self, net, x, y, axis):
@@ -196,26 +197,41 @@ def try_seed(seed):
     for _ in range(16 if proof.axes else 0):
         sizes = dict(zip("BS", draw.integers(1, 6, 2).tolist(), strict=True))
         feed = random_feed(draw, *sizes.values())
-        feed["mask"][0, 0] = draw.random() < 0.9
+        if draw.random() < 0.2:
+            _spoil(feed, draw)
         program = _program(proof, feed, sizes, draw)
         if program != sizes:
             tally["cases"] += 1
             tally["cases split"] += any(program[axis] < sizes[axis] for axis in sizes)
-            tally[_outcome(model, session, proof, feed, program)] += 1
+            tally[_outcome(session, proof, feed, program)] += 1
     return tally
+
+
+def _spoil(feed, draw):
+    """As callers do: left padding, an empty row, a mask that numbers its texts, or a bad float."""
+    mask, x = feed["mask"], feed["x"]
+    match draw.integers(4):
+        case 0:
+            mask[0, 0] = 0
+        case 1:
+            mask[-1] = 0
+        case 2:
+            mask[-1, -1] = draw.choice([-1, 2, 3])
+        case 3:
+            x.flat[draw.integers(x.size)] = draw.choice([np.nan, np.inf, -np.inf])
 
 
 def _program(proof, feed, sizes, draw):
     program, may_split = dict(sizes), True
     for name, axis in proof.axes.items():
-        if sizes[name] <= axis.limit and chunks.mask_holds(proof, axis, feed):
+        if sizes[name] <= axis.limit and chunks.holds(proof, axis, feed):
             least = 1 if axis.splits and may_split else sizes[name]
             program[name] = int(min(draw.integers(least, 8), axis.limit))
             may_split &= not axis.splits
     return program
 
 
-def _outcome(model, session, proof, feed, program):
+def _outcome(session, proof, feed, program):
     try:
         wanted = session.run(None, feed)
     except Exception:
@@ -230,16 +246,4 @@ def _outcome(model, session, proof, feed, program):
         return "fails only when padded" if wanted else "is empty or invalid"
     if wanted is None:
         return "hides an error"
-    if agree(wanted, got):
-        return "right"
-    return "has no defined answer" if _takes_extreme_of_nan(model, feed) else "wrong"
-
-
-def _takes_extreme_of_nan(model, feed):
-    """In the unpadded run. ONNX leaves the result open, and the CPU's depends on the layout."""
-    proto = onnx.load_from_string(model)
-    extremes = ("ReduceMax", "ReduceMin", "DynamicQuantizeLinear")
-    names = {node.input[0] for node in proto.graph.node if node.op_type in extremes} - set(feed)
-    proto.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
-    values = on_cpu(proto.SerializeToString()).run(list(names), feed) if names else []
-    return any(np.isnan(value).any() for value in values)
+    return "right" if agree(wanted, got) else "wrong"

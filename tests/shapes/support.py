@@ -95,6 +95,11 @@ class Net:
         weights = self.Softmax(self.Add(self.scores(x, memory), bias or self.key_bias()))
         return self.MatMul(weights, self.project(memory or x))
 
+    def normed(self, x, epsilon=1e-12):
+        """A root-mean-square norm, written out as exporters do."""
+        mean = self.ReduceMean(self.Pow(x, 2.0), axes=[-1])
+        return self.Div(x, self.Sqrt(self.Add(mean, epsilon)))
+
     def mean_of_live(self, x):
         total = self.ReduceSum(self.Mul(x, self.live()), [1])
         return self.Div(total, self.Clip(self.ReduceSum(self.live(), [1]), 1e-9))

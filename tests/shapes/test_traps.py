@@ -57,6 +57,21 @@ def mask_among_the_keys(net):
     return net.Softmax(net.Add(scores, net.key_bias()))
 
 
+def large_padded_keys(net, spoil):
+    """With a full mask the keys are small. Only those of the padding outweigh the mask."""
+    keys = net.Transpose(spoil(net.Add(net.Abs("x"), 1.0)), perm=[0, 2, 1])
+    return net.Softmax(net.Add(net.MatMul(net.Abs("x"), keys), net.key_bias()))
+
+
+def keys_over_the_mask(net):
+    return large_padded_keys(net, lambda x: net.Div(x, net.Add(net.live(), 1e-12)))
+
+
+def keys_with_an_integer_mask(net):
+    large = net.floats(net.Unsqueeze(net.Mul(net.Sub(1, "mask"), 10**12), [2]))
+    return large_padded_keys(net, lambda x: net.Add(x, large))
+
+
 def hidden_infinity(net):
     return net.floats(net.Greater(net.mean_of_live(net.Div("x", net.live())), -9.0))
 
@@ -99,6 +114,8 @@ UNSAFE = {
     "a mask of -20": ("S", lambda n: large_scores(n, 3.0, -20.0)),
     "scores beyond a mask of -10,000": ("S", lambda n: large_scores(n, 100.0, -1e4)),
     "scores that hold the mask's value": ("S", mask_among_the_keys),
+    "keys that are divided by the mask": ("S", keys_over_the_mask),
+    "keys that hold an integer mask's value": ("S", keys_with_an_integer_mask),
     "an infinity that a comparison hides": ("S", hidden_infinity),
     "a cache that grows": ("S", decoding_step),
     "padding scattered through the output": ("S", lambda n: n.Reshape("x", [-1, WIDTH])),
@@ -121,6 +138,11 @@ SAFE = {
     ),
     "a causal mask": ("S", lambda n: n.attention(n.placed(), n.causal_bias())),
     "both masks": ("S", lambda n: n.attention(n.placed(), n.Add(n.causal_bias(), n.key_bias()))),
+    "a norm between layers with an infinite mask": (
+        "S",
+        lambda n: n.attention(n.normed(n.attention(n.placed(), n.causal_bias(-math.inf)))),
+    ),
+    "a quantised norm of masked attention": ("B", lambda n: quantised(n, n.normed(n.attention()))),
     "a mask that chooses": (
         "S",
         lambda n: n.Softmax(
@@ -190,11 +212,11 @@ def test_the_last_live_token_is_safe_but_beyond_the_proof():
 def test_a_mask_that_is_empty_begins_with_zero_or_is_not_binary_does_not_hold(row):
     proof = prove(built(lambda n: n.attention()))
     feed = random_feed(np.random.default_rng(0), 2, 3)
-    assert chunks.mask_holds(proof, proof.axes["S"], feed)
+    assert chunks.holds(proof, proof.axes["S"], feed)
 
     feed["mask"][1] = row
 
-    assert not chunks.mask_holds(proof, proof.axes["S"], feed)
+    assert not chunks.holds(proof, proof.axes["S"], feed)
 
 
 def test_a_nan_from_the_padding_is_noticed():
@@ -284,3 +306,42 @@ def test_padding_that_could_overflow_an_integer_division_is_refused(divisor, is_
     model = built(lambda n: n.Div(n.Cast(n.placed(), to=INT64), np.full(WIDTH, divisor)))
 
     assert ("S" in prove(model).axes) == is_proved
+
+
+MAY_BE_NAN = {
+    "a logarithm": lambda n: n.Log("x"),
+    "a root": lambda n: n.Sqrt("x"),
+    "a power": lambda n: n.Pow("x", 0.5),
+    "a division by the mask": lambda n: n.Div(n.Mul("x", n.live()), n.live()),
+    "a norm with no epsilon": lambda n: n.normed(n.Mul("x", n.live()), 0.0),
+    "a fused one": lambda n: n.LayerNormalization(n.Mul("x", n.live()), [1.0] * 4, epsilon=0.0),
+    "an exponential": lambda n: n.Sin(n.Exp(n.Mul("x", 99.0))),
+    "an infinite mask": lambda n: n.key_bias(-math.inf),
+    "two of the lowest": lambda n: n.Sin(n.Add(n.key_bias(LOWEST), n.key_bias(LOWEST))),
+    "fp16": lambda n: n.Sin(n.floats(n.Cast(n.Mul(n.Mul("x", 999.0), 999.0), to=10))),
+}
+
+
+@pytest.mark.parametrize("source", MAY_BE_NAN)
+def test_no_maximum_is_taken_where_there_may_be_a_nan(source):
+    """A kernel's answer then depends on the tensor's size, and may itself be finite."""
+    make = MAY_BE_NAN[source]
+    assert np.isnan(on_cpu(built(make)).run(None, next(feeds()))).any()
+
+    for extreme in (quantised, lambda n, x: n.ReduceMax(x), lambda n, x: n.ReduceMin(x, axes=[2])):
+        assert "NaN" in prove(built(lambda n: extreme(n, make(n)))).refusals["B"]  # noqa: B023
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("x", math.nan), ("x", -math.inf), ("x", 1e30), ("mask", 3)]
+)
+def test_a_feed_that_could_bring_a_nan_to_a_maximum_does_not_hold(name, value):
+    plain = lambda n: n.attention("x", n.key_bias(LOWEST))  # noqa: E731
+    proofs = prove(built(plain)), prove(built(lambda n: quantised(n, plain(n))))
+    feed = random_feed(np.random.default_rng(0), 2, 3)
+    assert all(chunks.holds(proof, proof.axes["B"], feed) for proof in proofs)
+
+    feed[name][1, 1] = value
+
+    assert np.isnan(on_cpu(built(plain)).run(None, feed)).any()
+    assert [chunks.holds(proof, proof.axes["B"], feed) for proof in proofs] == [True, False]

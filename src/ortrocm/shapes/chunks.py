@@ -7,11 +7,13 @@ from typing import Any
 import numpy
 
 from ortrocm.shapes.facts import Array
-from ortrocm.shapes.proof import Axis, Proof
+from ortrocm.shapes.proof import Axis, Proof, is_named_mask
 
 Feed = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]  # The shape of each input.
 Sizes = Mapping[str, int]  # The size of each open axis.
+
+_LARGEST_ORDINARY = 1e6  # Its fourth power is still far from overflowing.
 
 
 class PaddingFailed(Exception):
@@ -47,13 +49,25 @@ def has_declared_types(proof: Proof, feed: Feed) -> bool:
     return all(feed[name].dtype == declared.dtype for name, declared in proof.inputs.items())
 
 
-def mask_holds(proof: Proof, axis: Axis, feed: Feed) -> bool:
-    """Whether the feed's mask is of the kind that the proof assumed."""
+def holds(proof: Proof, axis: Axis, feed: Feed) -> bool:
+    """Whether the feed's values are of the kind that the proof assumed."""
+    if axis.ordinary and not all(_is_ordinary(name, values) for name, values in feed.items()):
+        return False
     if not axis.mask:
         return True
     mask = feed[axis.mask]
     first = mask.take(0, proof.inputs[axis.mask].sizes.index(axis.name))
-    return bool((first == 1).all() and ((mask == 0) | (mask == 1)).all())
+    return bool((first == 1).all()) and _is_binary(mask)
+
+
+def _is_ordinary(name: str, values: Array) -> bool:
+    if is_named_mask(name):
+        return _is_binary(values)
+    return all(abs(float(end)) < _LARGEST_ORDINARY for end in (values.min(), values.max()))
+
+
+def _is_binary(values: Array) -> bool:
+    return bool(((values == 0) | (values == 1)).all())
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ The invariant is that the caller's tensor is the leading corner of the padded ru
 called live, and the rest is padding. Every rule keeps the invariant or refuses.
 """
 
+import enum
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,13 +13,27 @@ from typing import Any, NamedTuple
 import numpy
 
 from ortrocm.shapes.bounds import ANYTHING, Bounds, DType, stored
-from ortrocm.shapes.symbolic import Refused, Shape, Size, Symbolic, grows, require
+from ortrocm.shapes.symbolic import Refused, Shape, Size, Symbolic, grows, is_positive, require
 
 Array = numpy.ndarray[Any, Any]
 
 INT64, BOOL = numpy.dtype("int64"), numpy.dtype("bool")
 MOST_ITEMS = 32
 MASK_SIZED = 1e4  # The mildest mask in use adds -10,000.
+_LEAST_POSITIVE = 1e-20  # A product of smaller numbers could round to 0.
+
+
+class Numbers(enum.IntFlag):
+    """What all elements are in a run on an ordinary feed. `&` gives what two tensors share."""
+
+    UNKNOWN = 0
+    FINITE = 0b0001
+    NON_NEGATIVE = 0b0010  # This and the next say nothing of an element that is a NaN.
+    POSITIVE = 0b0110
+    BINARY = 0b1011  # Each is 0 or 1.
+
+
+UNKNOWN, FINITE, NON_NEGATIVE, POSITIVE, BINARY = Numbers.__members__.values()
 
 
 class Ends(NamedTuple):
@@ -37,10 +52,11 @@ class Facts:
     counts: int | None = None  # Along this axis, each element equals its index.
     items: Array | None = None  # The elements of a short integer tensor, as sizes.
     values: Array | None = None  # The elements of a small constant.
+    numbers: Numbers = FINITE  # Large weights, which are not read, are taken to be finite.
     # The next three pass from a node's inputs to its outputs.
     novel: bool = False  # The padding may be something other than copies of live elements.
     exposed: bool = False  # A live element may be a NaN that came from the padding.
-    extreme: bool = False  # A constant as large as a mask's has gone into it.
+    extreme: bool = False  # A number as large as a mask's may have gone into it.
 
     @property
     def rank(self) -> int:
@@ -90,17 +106,26 @@ def of_items(items: object, dtype: DType) -> Facts:
     array = numpy.array(items, dtype=object)
     require(array.size <= MOST_ITEMS, "it makes too long a list of sizes")
     numbers = list(array.flat)
-    if not numbers or any(isinstance(number, Symbolic) for number in numbers):
-        return Facts(array.shape, dtype, items=array)
-    return Facts(array.shape, dtype, Bounds(min(numbers), max(numbers)), items=array)
+    facts = Facts(array.shape, dtype, items=array)
+    if numbers and not any(isinstance(number, Symbolic) for number in numbers):
+        facts.bounds = Bounds(min(numbers), max(numbers))
+    if dtype == BOOL or all(map(is_positive, numbers)):
+        facts.numbers = BINARY if dtype == BOOL else FINITE | POSITIVE
+    return facts
 
 
 def of_constant(values: Array, *, half: bool) -> Facts:
     if values.dtype.name in ("int64", "int32", "bool") and values.size <= MOST_ITEMS:
         return of_items(values.astype(object), values.dtype)
     facts = Facts(values.shape, values.dtype, values=values)
-    if values.size and not math.isnan(low := values.min().item()):
-        facts.bounds = stored(Bounds(low, values.max().item()), values.dtype, half=half)
+    if values.size:
+        low, high = values.min().item(), values.max().item()
+        if not math.isnan(low):
+            facts.bounds = stored(Bounds(low, high), values.dtype, half=half)
+        if not (math.isfinite(low) and math.isfinite(high)):
+            facts.numbers = UNKNOWN
+        elif low >= 0:
+            facts.numbers |= POSITIVE if low >= _LEAST_POSITIVE else NON_NEGATIVE
     facts.extreme = values.dtype.kind == "f" and values.size > 0
     facts.extreme &= facts.bounds.magnitude >= MASK_SIZED
     return facts

@@ -76,7 +76,7 @@ class Padder:
         sizes, names = chunks.open_sizes(proof, shapes), _known_names(proof, output_names)
         if not (sizes and names and chunks.has_declared_types(proof, feed)):
             return runner.run_exact(output_names, feed, run_options)  # The error must be stock's.
-        group = _group(proof, sizes, lambda axis: chunks.mask_holds(proof, axis, feed))
+        group = _group(proof, sizes, lambda axis: chunks.holds(proof, axis, feed))
         if not group.axes:
             return runner.run_exact(output_names, feed, run_options)
         return self._run_in(group, runner, names, feed, run_options, sizes)

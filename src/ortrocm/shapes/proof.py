@@ -5,7 +5,7 @@ A trial would miss whatever depends on the data, such as an outlier that couples
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy
@@ -14,7 +14,7 @@ from ortrocm.model.graph import DTYPES, Graph, Node, Tensor, Value, read_graph, 
 from ortrocm.model.protobuf import Buffer
 from ortrocm.shapes import rules
 from ortrocm.shapes.bounds import ONE, ZERO, ZERO_TO_ONE, DType
-from ortrocm.shapes.facts import Ends, Facts, of_constant
+from ortrocm.shapes.facts import BINARY, FINITE, Ends, Facts, of_constant
 from ortrocm.shapes.symbolic import N, Refused, Symbolic, grows, require, unknown
 
 # The rules were written from the operators' definitions in these versions.
@@ -47,6 +47,7 @@ class Axis:
     limit: float
     splits: bool  # It may also be run in chunks.
     outputs: dict[str, Output]
+    ordinary: bool = False  # The feed's numbers must be of a moderate size, and its masks binary.
 
     def __str__(self) -> str:
         notes = [f"masked by {self.mask}"] if self.mask else []
@@ -103,6 +104,10 @@ def prove(
     return proof
 
 
+def is_named_mask(name: str) -> bool:
+    return "mask" in name.lower()
+
+
 def _input(value: Value, declared: Sequence[Any] | None) -> Input:
     if value.shape is None or value.element_type not in DTYPES:
         raise Refused(f"the input {value.name} is not a tensor of numbers with a known rank")
@@ -135,7 +140,7 @@ class _Prover:
         A mask serves one axis only: the zeros that pad it along one would begin it along another.
         """
         masks = [n for n, x in self._inputs.items() if x.sizes.count(axis) == 1 and n not in taken]
-        named = [name for name in masks if "mask" in name.lower()]
+        named = [name for name in masks if is_named_mask(name)]
         masks = named or [name for name in masks if self._inputs[name].dtype.kind != "f"]
         stops = []
         for mask in (None, *masks[:_MOST_MASKS]):
@@ -162,16 +167,17 @@ class _Prover:
         splits = conditions.splits and not mask
         splits &= all(len(output.growing) == 1 for output in outputs.values())
         splits &= all(one.sizes.count(axis) <= 1 for one in self._inputs.values())
-        return Axis(axis, mask, conditions.limit, splits, outputs)
+        return Axis(axis, mask, conditions.limit, splits, outputs, conditions.ordinary)
 
     def _input_facts(self, axis: str, mask: str | None) -> dict[str, Facts]:
         symbols, facts = {axis: N}, {}
         for name, (dtype, sizes) in self._inputs.items():
             shape = [s if isinstance(s, int) else symbols.setdefault(s, unknown()) for s in sizes]
-            facts[name] = Facts(tuple(shape), dtype)
+            is_binary = is_named_mask(name) or name == mask or dtype.kind == "b"
+            facts[name] = Facts(tuple(shape), dtype, numbers=BINARY if is_binary else FINITE)
             if name == mask:
                 ends = {sizes.index(axis): Ends(ONE, ZERO)}
-                facts[name] = Facts(tuple(shape), dtype, ZERO_TO_ONE, ends, novel=True)
+                facts[name] = replace(facts[name], bounds=ZERO_TO_ONE, ends=ends, novel=True)
         return facts
 
     def _apply(

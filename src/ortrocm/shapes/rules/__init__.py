@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ortrocm.shapes.facts import MASK_SIZED, Facts
-from ortrocm.shapes.rules import elementwise, layers, layout, reductions, sizes
+from ortrocm.shapes.rules import elementwise, finiteness, layers, layout, reductions, sizes
 from ortrocm.shapes.rules.registry import RULES, Conditions, Step
 from ortrocm.shapes.symbolic import Refused, require
 
@@ -49,10 +49,14 @@ def _inheriting(step: Step, inputs: list[Facts], result: Facts) -> Facts:
     exposed = any(one.exposed for one in inputs)
     keeps_nan = step.operator in KEEP_NAN and result.dtype.kind == "f"
     require(keeps_nan or not exposed, "it could hide a NaN that comes from the padding")
+    novel = bool(result.growing) and (result.novel or any(one.novel for one in inputs))
+    # Live elements say nothing of how large the padding becomes, where it is divided by a mask.
+    extreme = result.extreme or (novel and finiteness.leaves_domain(step, inputs))
     return replace(
         result,
-        novel=bool(result.growing) and (result.novel or any(one.novel for one in inputs)),
+        numbers=finiteness.numbers_of(step, inputs, result),
+        novel=novel,
         exposed=exposed or result.exposed,
         extreme=result.bounds.magnitude >= MASK_SIZED
-        and (result.extreme or any(one.extreme for one in inputs)),
+        and (extreme or any(one.extreme for one in inputs)),
     )

@@ -1,5 +1,6 @@
 """Operators in which each output element depends on one element of each input."""
 
+import math
 import operator
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ import numpy
 from ortrocm.model.graph import DTYPES
 from ortrocm.shapes import bounds
 from ortrocm.shapes.bounds import ANYTHING, ONE, ZERO_TO_ONE, Bounds, DType, exactly, hull
-from ortrocm.shapes.facts import BOOL, Ends, Facts, require_steady
+from ortrocm.shapes.facts import BOOL, MASK_SIZED, Ends, Facts, require_steady
 from ortrocm.shapes.rules.registry import Step, rule
 from ortrocm.shapes.symbolic import broadcast, product, require
 
@@ -69,6 +70,8 @@ def elementwise(step: Step, *given: Facts | None) -> Facts:
         result.ends[axis] = Ends(*map(evaluate, zip(*ends, strict=True)))
     if step.operator == "Cast" and dtype.name in ("int32", "int64"):
         result.counts = inputs[0].counts
+    if step.operator == "Cast" and dtype.kind == "f" and inputs[0].dtype.kind != "f":
+        result.extreme = MASK_SIZED <= inputs[0].bounds.magnitude < math.inf
     if step.operator in _COMPARISONS:
         _note_causal_mask(step, result, *inputs)
     return result

@@ -5,11 +5,11 @@ import math
 import numpy
 
 from ortrocm.shapes.bounds import ANYTHING, Bounds, stored
-from ortrocm.shapes.facts import INT64, Ends, Facts, replaced, require_steady
+from ortrocm.shapes.facts import FINITE, INT64, Ends, Facts, replaced, require_steady
 from ortrocm.shapes.rules.registry import Step, rule
 from ortrocm.shapes.symbolic import Symbolic, broadcast, grows, product, require
 
-# The proof's one premise. It does not read the weights, so it cannot bound most attention scores,
+# The proof's main premise. It does not read the weights, so it cannot bound most attention scores,
 # and takes a matrix product to stay below this. A mask of -1e9 outweighs that; -10,000 does not.
 LARGEST_PRODUCT = 1e8
 # A score this far below another gets a weight of exactly 0, even in double precision.
@@ -107,6 +107,8 @@ def reduce(step: Step, x: Facts, given: Facts | None = None) -> Facts:
     require(named or not step.get("noop_with_empty_axes"), "it has no axes")
     axes = {x.axis(axis) for axis in named or range(x.rank)}
     exposed = False
+    if step.operator in ("ReduceMax", "ReduceMin"):
+        _require_finite(step, x)
     if crossed := [axis for axis in axes if grows(x.shape[axis])]:
         if step.operator in ("ReduceMax", "ReduceMin"):
             _take_extremes(step, x)
@@ -124,10 +126,18 @@ def reduce(step: Step, x: Facts, given: Facts | None = None) -> Facts:
 
 @rule("DynamicQuantizeLinear")
 def dynamic_quantize(step: Step, x: Facts) -> tuple[Facts, ...]:
+    _require_finite(step, x)
     if x.growing:
         _take_extremes(step, x)
     byte = numpy.dtype("uint8")
     return Facts(x.shape, byte), Facts((), x.dtype), Facts((), byte)
+
+
+def _require_finite(step: Step, x: Facts) -> None:
+    """A maximum over a NaN depends on the layout in memory, even along an axis that is fixed."""
+    if x.growing and x.dtype.kind == "f":
+        require(FINITE in x.numbers, "it could take the largest or the smallest of some NaNs")
+        step.conditions.ordinary = True
 
 
 def _take_extremes(step: Step, x: Facts) -> None:

@@ -18,6 +18,7 @@ class Conditions:
 
     limit: float = math.inf  # The axis may be no longer than this.
     splits: bool = True  # No slice along the axis depends on another, or on its own place.
+    ordinary: bool = False  # The feed's numbers must be of a moderate size, and its masks binary.
 
 
 @dataclass
