@@ -13,7 +13,7 @@ from benchmarks.timing import duration
 from tests.models import minilm, model
 from tests.support import AMD, CPU
 
-ROUNDS, STUMPS = 7, 50_000
+ROUNDS, STUMPS = 25, 50_000
 
 
 def tree_ensemble():
