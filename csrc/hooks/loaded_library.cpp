@@ -15,7 +15,7 @@ namespace ortrocm {
 namespace {
 
 // A child that is forked during dl_iterate_phdr hangs in its own next one, and in dlopen: glibc
-// does not reset dl_load_write_lock (posix/fork.c, 2.36). So a fork waits for our walks to end.
+// leaves the loader's lock held there, as seen on 2.36. So a fork waits for our walks to end.
 // A walk may itself wait for a thread that needs the forking thread's GIL, so that wait has an end.
 constexpr std::chrono::seconds kForkPatience{2};
 std::shared_timed_mutex* walks = new std::shared_timed_mutex;

@@ -1,15 +1,16 @@
-"""glibc leaves the lock on its list of libraries held in a child, if another thread had it."""
+"""A child inherits each lock as it was at the fork, even glibc's on its list of libraries."""
 
 import concurrent.futures
 import contextlib
 import ctypes
+import functools
 import threading
 
 import pytest
 
 import ortrocm
 from ortrocm import _native
-from ortrocm.hardware import hip
+from ortrocm.hardware import discovery, hip
 from tests.support import host, in_forked_child
 
 Visit = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
@@ -62,5 +63,26 @@ def test_ortrocms_own_threads_never_leave_the_loader_locked_in_a_child(look):
                 threads.submit(keep_looking)
             for _ in range(200):
                 assert len(in_forked_child(ortrocm.devices)) == 1
+        finally:
+            done.set()
+
+
+@host("radeon")
+def test_a_child_reads_memory_although_another_thread_was_opening_the_counters(monkeypatch):
+    inside, done, gauge_of = threading.Event(), threading.Event(), discovery.gauge_of
+
+    def slow_gauge_of(node):
+        if not inside.is_set():
+            inside.set()
+            done.wait()
+        return gauge_of(node)
+
+    monkeypatch.setattr(discovery, "gauge_of", slow_gauge_of)
+    read = functools.partial(ortrocm.memory_info, source="sysfs")
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        threads.submit(read)
+        inside.wait()
+        try:
+            assert in_forked_child(read).source == "sysfs"
         finally:
             done.set()

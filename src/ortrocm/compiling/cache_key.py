@@ -11,6 +11,7 @@ from ortrocm import _native
 from ortrocm.compiling.cache_folder import digest_of_file
 from ortrocm.compiling.library_digests import digest_of_library
 from ortrocm.hardware import hip, libraries
+from ortrocm.lazy import cached_property
 from ortrocm.model.outline import Outline, graph_fields, read_outline
 from ortrocm.settings import CacheSettings
 
@@ -138,7 +139,7 @@ class Ingredients:
     build: list[str]  # of MIGraphX and ROCm
     variables: list[str]
 
-    @functools.cached_property
+    @cached_property
     def key(self) -> str:
         """Stored entries go by this, so a change to it needs a new FORMAT."""
         variant, made_by = self.variant, (self.build, self.variables)

@@ -1,7 +1,6 @@
 """Lists the GPUs as HIP would, or as HIP does once it has started."""
 
 import errno
-import functools
 import os
 import threading
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from ortrocm.hardware.device import Device, matching, parse_device
 from ortrocm.hardware.gauge import gauge_of
 from ortrocm.hardware.topology import NO_UUID, Node, read_topology
 from ortrocm.hardware.visibility import Masks, apply_masks, hip_variable, mask_for_only
+from ortrocm.lazy import cached_property
 
 # ROCm passes over a GPU whose render node is absent or denied, which is how containers get only
 # some. Any other error stops it.
@@ -25,7 +25,7 @@ class Gpu:
     device: Device
     node: Node | None  # None if only HIP knows of it
 
-    @functools.cached_property
+    @cached_property
     def gauge(self) -> _native.Gauge | None:
         return gauge_of(self.node) if self.node else None
 

@@ -1,7 +1,6 @@
 """Where a model came from, kept so that loading it again gives the very same weights."""
 
 import contextlib
-import functools
 import mmap
 import os
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ortrocm.errors import OrtRocmError
+from ortrocm.lazy import cached_property
 from ortrocm.model.files import Folder, ModelFile, Reading, is_in_memory
 from ortrocm.model.outline import Outline, read_outline
 from ortrocm.ort import c_api, session_options
@@ -174,7 +174,7 @@ class ModelSource:
             raise ModelChanged(f"{moved} has gone, and a copy cannot be made: {error}") from error
         return os.path.join(folder.path, self.name or _NAME_OF_BYTES), folder
 
-    @functools.cached_property
+    @cached_property
     def _options_hold_weights(self) -> bool:
         names, files = set(self.outline.initializers), self.outline.external_files
         return session_options.hold_initializers(self._options, names, files)

@@ -1,6 +1,5 @@
 """Cuts smaller models out of a model. Only `ortrocm verify` does, so this may use onnx."""
 
-import functools
 import os
 import tempfile
 import zipfile
@@ -13,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from ortrocm.lazy import cached_property
 from ortrocm.model.graph import Graph, read_graph
 from ortrocm.verification.sensitivity import in_order, reads
 
@@ -34,7 +34,7 @@ class Case:
         onnx.load_external_data_for_model(loaded, weights_folder)
         return cls(loaded, feed)
 
-    @functools.cached_property
+    @cached_property
     def graph(self) -> Graph:
         """Its nodes have the same indices as those of the model."""
         source, bare = self.model.graph, self._empty()
@@ -45,7 +45,7 @@ class Case:
             bare.graph.initializer.append(weight if np.prod(weight.dims) == 1 else outline)
         return read_graph(bare.SerializeToString())
 
-    @functools.cached_property
+    @cached_property
     def steps(self) -> list[int]:
         """The nodes that the outputs need, in order, less those that only make constants."""
         nodes, varying, steps = self.graph.nodes, set(self.feed), []

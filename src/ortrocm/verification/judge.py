@@ -1,7 +1,6 @@
 """Has the CPU run a session's feed, and holds the GPU's answer against its answer."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from ortrocm.lazy import cached_property
 from ortrocm.loading import runs
 from ortrocm.loading.cpu_session import CpuSession, CpuUnavailable, Method
 from ortrocm.loading.loaded_model import LoadedModel
@@ -158,12 +158,12 @@ class Judge:
     def _names(self, run: Run) -> list[str]:
         return list(run.output_names or (output.name for output in self._outputs))
 
-    @functools.cached_property
+    @cached_property
     def _rule(self) -> Rule:
         with self._recipe.source.again() as (model, _):
             return Rule(trace(read_graph_of(model), self._precision))
 
-    @functools.cached_property
+    @cached_property
     def _scalars(self) -> set[str]:
         with contextlib.suppress(ModelChanged, ValueError), self._recipe.source.again() as source:
             return {each.name for each in read_graph_of(source[0]).outputs if each.shape == ()}
