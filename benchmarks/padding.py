@@ -6,7 +6,9 @@ pad=False would compile MiniLM for hours, so they replay the shapes on a model o
 
 import contextlib
 import functools
+import math
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -23,7 +25,7 @@ from onnx import TensorProto
 import ortrocm
 from benchmarks.workloads import networks, sentences
 from ortrocm.loading.loaded_model import LoadedModel
-from ortrocm.shapes.choice import Prices
+from ortrocm.shapes.choice import Choice, Prices, Scale
 from ortrocm.shapes.padder import Padder
 from ortrocm.shapes.proof import prove
 from tests.compiling.support import cost, slow_compiles
@@ -34,8 +36,9 @@ from tests.simulator.driver import Driver
 from tests.simulator.plugin.stock import session_class
 from tests.support import MIGRAPHX
 
-BATCHES, STEADY_AFTER, REQUESTS, PAGES = 2000, 500, 60, 6
+BATCHES, STEADY_AFTER, ORDERS, REQUESTS, PAGES = 2000, 500, 200, 60, 6
 COMPILE_SECONDS = 35  # The least that MIGraphX 7.1.1 has taken for MiniLM.
+TOKEN_SECONDS = 2e-6  # This is assumed: MiniLM's arithmetic at about 10 TFLOPS.
 LAYERS, WIDTH = 6, 384
 
 
@@ -117,6 +120,26 @@ def stream(folder, seed):
         print(f"  its programs, and their runs: {dict(replay('padded', session, feeds))}")
 
 
+def orders():
+    """The choice of programs alone, with no session, for the same batches in many orders."""
+    shapes = [feed["input_ids"].shape for feed in sentences.minilm_feeds(BATCHES)]
+    scales = Scale(math.inf, is_batch=True, splits=True), Scale(512, is_batch=False, splits=False)
+    needed, results = sum(arithmetic(*shape) for shape in shapes), []
+    for seed in range(ORDERS):
+        choice, runs = Choice(scales), Counter()
+        for shape in random.Random(seed).sample(shapes, len(shapes)):
+            program = choice.choose(shape, runs.__contains__, Prices(COMPILE_SECONDS, 0))
+            choice.note_run(program, TOKEN_SECONDS * math.prod(program))
+            runs[program] += math.ceil(shape[0] / program[0])
+        done = sum(count * arithmetic(*program) for program, count in runs.items())
+        results.append((done / needed - 1, list(runs)))
+    extras, most = [extra for extra, _ in results], max(len(programs) for _, programs in results)
+    print(f"{ORDERS} orders: at most {most} programs; {np.median(extras):.0%} extra in the median")
+    for extra, programs in sorted(results):
+        if extra > 1:
+            print(f"  {extra:.0%} extra arithmetic with {programs}")
+
+
 def embed(folder):
     from fastembed import TextEmbedding
 
@@ -194,6 +217,7 @@ def main(folder):
     Driver.attach().skip_arithmetic = 1
     for seed in range(3):
         stream(folder, seed)
+    orders()
     fastembed(folder)
     rapidocr()
 

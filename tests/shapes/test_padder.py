@@ -1,6 +1,7 @@
 """Which programs serve a stream of feeds, with the CPU provider in MIGraphX's place."""
 
 import itertools
+import operator
 import random
 
 import numpy as np
@@ -300,3 +301,41 @@ def test_no_stream_gets_more_than_eight_programs(scales, seed):
     assert 4 < len(set(chosen)) <= MOST_PROGRAMS
     assert all(program[1] >= sizes[1] for program, sizes in zip(chosen, stream, strict=True))
     assert scales[0].splits or all(p[0] >= s[0] for p, s in zip(chosen, stream, strict=True))
+
+
+@pytest.mark.parametrize(("rows_split", "lengths"), [(False, 1), (True, 2), (False, 2)])
+def test_axes_that_climb_their_ladders_in_any_order_get_eight_programs(rows_split, lengths):
+    scales = [ROWS._replace(splits=rows_split), *[TOKENS._replace(limit=np.inf)] * lengths]
+    ladders = [(8, 32, 128, 512, 2048), *[(128, 512, 2048, 8192, 32768)] * lengths]
+    for seed in range(50):
+        rungs, order = [0] * len(scales), list(range(len(scales))) * 4
+        random.Random(seed).shuffle(order)
+        stream = [(1,) * len(scales), tuple(ladder[0] for ladder in ladders)]
+        for axis in order:
+            rungs[axis] += 1
+            stream.append(tuple(map(operator.getitem, ladders, rungs)))
+
+        chosen = replay(Choice(scales), stream, Prices(np.inf, 0))
+
+        assert len(set(chosen)) <= MOST_PROGRAMS
+        for program, sizes in zip(chosen, stream, strict=True):
+            assert all(map(operator.ge, program[rows_split:], sizes[rows_split:]))
+        if not rows_split and lengths == 1:  # No rung is passed over until places run short.
+            assert chosen[:5] == stream[:5]
+
+
+def test_a_rung_that_was_passed_over_is_compiled_once_many_feeds_have_missed_it():
+    stream = [(25, 79), (9, 300), *[(16, 100)] * 200]
+
+    chosen = replay(Choice([ROWS, TOKENS]), stream, rate=2e-6)
+
+    assert list(dict.fromkeys(chosen)) == [(25, 79), (1, 512), (2, 128)]
+    assert 8 < chosen.index((2, 128)) < 50
+    assert set(chosen[50:]) == {(2, 128)}
+
+
+@pytest.mark.parametrize("start", [[(8, 512)], [(1, 9), (2, 100)], [(16, 110), (9, 300)]])
+def test_no_rung_is_compiled_for_feeds_that_are_served_well_or_never_needed_the_ladder(start):
+    rest = [(1, 100) if start[0][0] == 1 else (16, 100)] * 200
+
+    assert len(set(replay(Choice([ROWS, TOKENS]), start + rest, rate=2e-6))) == len(start)

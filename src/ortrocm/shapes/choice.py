@@ -2,7 +2,8 @@
 
 The first is the first feed's own. A feed that none covers gets one from a coarse ladder, which
 covers all that has been seen. A tighter one is compiled only when the time that it would have saved
-has passed the time of a compile. A program that is not loaded is loaded on the same terms.
+has passed the time of a compile, or if it is a rung that the order of the feeds passed over. A
+program that is not loaded is loaded once that would have saved the time of a load.
 """
 
 import functools
@@ -23,6 +24,8 @@ _CHUNK = 256
 _BATCH_LADDER = (8, 32, 128, 512, 2048)
 _LENGTH_LADDER = (128, 512, 2048, 8192, 32768)
 _LAUNCH_SECONDS = 0.0001  # No run is taken to cost less than this, however small it is.
+# A rung that was passed over is compiled after this many feeds have cost this many times as much.
+_MISSES, _WASTE = 16, 1.5
 _MOST_REMEMBERED, _MOST_TALLIED, _MOST_CANDIDATES = 64, 4096, 64
 
 
@@ -75,6 +78,8 @@ class Choice:
         self._programs: dict[Program, bool] = {}  # Whether each is known to be compiled.
         self._failed: set[Program] = set()
         self._largest: Program = (1,) * len(scales)
+        self._climbed: set[Program] = set()  # The rungs that the ladder has given a program.
+        self._misses: Counter[Program] = Counter()  # The feeds that wanted each other rung.
         self._rate: float | None = None  # The fewest seconds that a unit of work has taken.
         self._lost: dict[Program, float] = {}  # The seconds lost because each was not loaded.
         self._tally: Counter[Program] = Counter()  # The feeds since a program was last earned.
@@ -92,10 +97,11 @@ class Choice:
         if loaded:
             self._programs[loaded] = True
         best = next((program for program in usable if self._programs[program]), usable[0])
-        if earned := self._earn(sizes, self._seconds(best, sizes), prices.compile):
-            return earned
+        seconds = self._seconds(best, sizes)
+        if new := self._missed_rung(sizes, seconds) or self._earn(sizes, seconds, prices.compile):
+            return new
         if loaded and loaded != best:
-            lost = self._seconds(loaded, sizes) - self._seconds(best, sizes)
+            lost = self._seconds(loaded, sizes) - seconds
             self._lost[best] = self._lost.get(best, 0) + lost
             if self._lost[best] < prices.load:
                 return loaded
@@ -128,12 +134,42 @@ class Choice:
         return program
 
     def _new_cover(self, sizes: Program) -> Program:
-        choices = (
-            ladder_program(self._scales, self._largest),
-            ladder_program(self._scales, sizes),
-            self._rounded(sizes),
-        )
-        return next(filter(self._may_work, choices), sizes)
+        for covered in (self._stretched(), self._largest, sizes):
+            if self._may_work(program := ladder_program(self._scales, covered)):
+                self._climbed.add(self._rung_of(program))
+                return program
+        return self._rounded(sizes) if self._may_work(self._rounded(sizes)) else sizes
+
+    def _stretched(self) -> Program:
+        """The sizes so far, raised where that leaves enough places to climb two rungs at a time."""
+        sizes = list(self._largest)
+        for program in self._climbed:
+            sizes = list(map(max, sizes, program))
+        above = list(map(Scale.rungs_above, self._scales, sizes))
+        lacking = len(self._programs) + 1 + sum(-(-count // 2) for count in above) - MOST_PROGRAMS
+        odd = [axis for axis, count in enumerate(above) if count % 2]
+        for axis in odd[:lacking] if 0 < lacking <= len(odd) else ():
+            sizes[axis] = self._scales[axis].rung(sizes[axis]) + 1
+        return tuple(sizes)
+
+    def _missed_rung(self, sizes: Program, seconds: float) -> Program | None:
+        """If a long feed came early, the short ones get the program that they would have had."""
+        if not self._climbed:
+            return None
+        program = ladder_program(self._scales, sizes)
+        rung = self._rung_of(program)
+        if rung in self._climbed or seconds < _WASTE * self._seconds(program, sizes):
+            return None
+        self._misses[rung] += 1
+        if self._misses[rung] < _MISSES or not (self._may_work(program) and self._has_room()):
+            return None
+        self._climbed.add(rung)
+        self._start_tally()
+        return self._add(program)
+
+    def _rung_of(self, program: Program) -> Program:
+        """Any number of rows will do where the batch is split."""
+        return tuple(1 if s.splits else n for s, n in zip(self._scales, program, strict=True))
 
     def _may_work(self, program: Program) -> bool:
         return not any(all(map(operator.ge, program, failed)) for failed in self._failed)
