@@ -71,7 +71,8 @@ def restart(*shape):
     cache_key.Variant.ingredients = timed
     session = ortrocm.InferenceSession(minilm(), verify=False)
     session.run(None, tokens(*map(int, shape)))
-    host.report(key=spent[0], compiles=session.compile_stats().compiles)
+    facts = {"key": spent[0], "counted": session.memory_usage().held}
+    host.report(**facts, compiles=session.compile_stats().compiles)
 
 
 def stock(*shape):
@@ -130,7 +131,10 @@ def main(cache):
             f"trim(); stock {theirs[side] // MIB} for {ours['last']}: {after / theirs[side]:.2f}x"
         )
         missed += [f"{side} memory within {target}x"] * (after > target * theirs[side])
-    print(f"the session's own GPU memory after trim(): {ours['counted'] // MIB} MiB")
+    print(
+        f"without HIP's own, the GPU has {ours['counted'] // MIB} MiB after trim(), and "
+        f"{later['counted'] // MIB} in a process that has run that shape alone"
+    )
     share = shared_bytes(Path(cache)) / os.path.getsize(minilm())
     print(f"shared by all programs: {share:.1%} of the model's bytes")
     print(f"a later process: {later['compiles']} compiles, {later['key']:.3f} s for its first key")

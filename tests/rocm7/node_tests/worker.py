@@ -27,16 +27,19 @@ def on_ortrocm(case):
         warnings.simplefilter("always")
         with ortrocm.InferenceSession(case.model) as session:
             outputs = session.run(None, case.feed)
+            # A first answer may be the CPU's although the session stays, so a second counts too.
+            second = session.run(None, case.feed)
             provider = session.plan.provider
-            # A first answer may be the CPU's although the session stays, so these tell the rest.
             remarks = re.findall(r"answers: (.*)", str(session.plan))[1:]
-            second = difference(session.run(None, case.feed), case.expected, case.rtol, case.atol)
     moves = [str(each.message) for each in caught if each.category is ortrocm.CpuFallbackWarning]
     place = "gpu" if provider == MIGRAPHX and not moves else "cpu"
     right = {"outcome": place, "detail": "\n".join(moves)}
     seen = {"provider": provider, "migraphx_runs": gpu.gemms - earlier_runs}
-    seen |= {"remarks": remarks, "second_answer": second}
-    return {**(_judged(case, outputs) or right), **seen}
+    return {
+        **(_judged(case, outputs) or _judged(case, second) or right),
+        **seen,
+        "remarks": remarks,
+    }
 
 
 def _judged(case, outputs):
