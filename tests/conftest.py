@@ -67,7 +67,7 @@ def exact_shapes(request):
     """
     folders = "compiling loading memory pool providers pytest_plugin session sharing verification"
     folder = request.path.relative_to(request.config.rootpath).parts[1]
-    if "SIMULATED_HOST" in os.environ and folder in (*folders.split(), "simulator_contract"):
+    if "SIMULATED_HOST" in os.environ and folder in folders.split():
         os.environ["ORTROCM_PAD"] = "0"
 
 
