@@ -3,8 +3,9 @@
 import math
 
 import numpy as np
+import onnxruntime
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from ortrocm.shapes import chunks
@@ -20,6 +21,7 @@ from tests.shapes.support import (
     random_feed,
     run_padded,
 )
+from tests.support import CPU
 
 
 def centred_if_any(net, marked):
@@ -345,3 +347,25 @@ def test_a_feed_that_could_bring_a_nan_to_a_maximum_does_not_hold(name, value):
 
     assert np.isnan(on_cpu(built(plain)).run(None, feed)).any()
     assert [chunks.holds(proof, proof.axes["B"], feed) for proof in proofs] == [True, False]
+
+
+def test_an_axis_that_the_model_still_declares_as_fixed_further_on_is_not_padded():
+    """People open a batch by editing the input alone. ONNX Runtime believes the other shapes."""
+    x = helper.make_tensor_value_info("x", FLOAT, ["B", 4])
+    nodes = [
+        helper.make_node("Relu", ["x"], ["t"]),
+        helper.make_node("Shape", ["t"], ["shape"]),
+        helper.make_node("ConstantOfShape", ["shape"], ["zeros"]),
+        helper.make_node("ReduceMean", ["zeros"], ["column"], axes=[1]),
+        helper.make_node("Concat", ["t", "column"], ["y"], axis=1),
+    ]
+    graph = helper.make_graph(nodes, "", [x], [helper.make_tensor_value_info("y", FLOAT, None)])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    assert "B" in prove(model.SerializeToString()).axes
+
+    model.graph.value_info.append(helper.make_tensor_value_info("t", FLOAT, [1, 4]))
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=[CPU])
+    session.run(None, {"x": np.ones((1, 4), np.float32)})
+    with pytest.raises(Fail):
+        session.run(None, {"x": np.ones((8, 4), np.float32)})
+    assert "declares t with the fixed size 1" in prove(model.SerializeToString()).refusals["B"]

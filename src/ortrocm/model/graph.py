@@ -27,7 +27,7 @@ DTYPES: dict[int, "numpy.dtype[Any]"] = {
 
 @dataclass(frozen=True)
 class Value:
-    """An input or an output of a graph."""
+    """A value of a graph, as the model declares it."""
 
     name: str
     element_type: int  # A TensorProto.DataType, or 0 if it is not declared as a tensor.
@@ -70,6 +70,7 @@ class Graph:
     inputs: list[Value]  # An initializer that is also listed here may be overridden by a feed.
     outputs: list[Value]
     initializers: dict[str, Tensor]
+    value_info: list[Value]  # What is declared of the values in between.
     # The rest belongs to the model, and is empty in a subgraph.
     ir_version: int = 0
     opsets: dict[str, int] = field(default_factory=dict)  # The version of each domain.
@@ -121,6 +122,7 @@ def _graph(message: Message) -> Graph:
         inputs=[_value(value) for value in message.messages(11)],
         outputs=[_value(value) for value in message.messages(12)],
         initializers={tensor.name: tensor for tensor in tensors},
+        value_info=[_value(value) for value in message.messages(13)],
     )
 
 

@@ -161,6 +161,8 @@ class _Prover:
                 where = f"{_operator(node)} {node.name!r}" if node.name else _operator(node)
                 raise _Stopped(f"at {where}, {reason}", progress) from error
         try:
+            for value in (*self._graph.value_info, *self._graph.outputs):
+                _require_declared_open(value, known.get(value.name))
             outputs = {x.name: _output(x.name, known.get(x.name)) for x in self._graph.outputs}
         except Refused as reason:
             raise _Stopped(str(reason), len(self._nodes)) from None
@@ -224,6 +226,13 @@ class _Prover:
 
 def _operator(node: Node) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def _require_declared_open(value: Value, facts: Facts | None) -> None:
+    """ONNX Runtime folds a declared size into the graph, even one that is out of date."""
+    for declared, size in zip(value.shape or (), facts.shape if facts else (), strict=False):
+        if isinstance(declared, int) and declared >= 0 and grows(size):
+            raise Refused(f"the model declares {value.name} with the fixed size {declared}")
 
 
 def _output(name: str, facts: Facts | None) -> Output:
