@@ -14,6 +14,7 @@ from onnx import TensorProto, helper
 
 import ortrocm
 from ortrocm.loading import unloading
+from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.model import files
 from tests import support
 from tests.differential.models import save_with_external_weights, shifting
@@ -349,3 +350,25 @@ def test_programs_keep_their_own_attributes():
             super().__init__(shifting(1), onnxruntime.SessionOptions(), [CPU])
 
     assert Model().loaded == "not yet"
+
+
+@amd_builds
+@host("radeon")
+def test_a_model_comes_back_only_once_its_last_copy_has_gone(driver, tmp_path, monkeypatch):
+    """Two copies at once would evict a neighbour for memory that is about to be free."""
+    driver.handle_workspace = 0
+    (session,) = wide_models(1, tmp_path)
+    run(session, X)
+    freeing, has_run, free = threading.Event(), threading.Event(), LoadedModel._free
+
+    def slow_free(model):
+        freeing.set()
+        has_run.wait(0.5)
+        free(model)
+
+    monkeypatch.setattr(LoadedModel, "_free", slow_free)
+    threading.Thread(target=session.unload).start()
+    freeing.wait()
+    assert_shifted(run(session, X), X, 0)
+    has_run.set()
+    assert session.memory_usage().peak < 2 * 16 * MIB

@@ -39,6 +39,8 @@ T = TypeVar("T")
 # After these the native session is unsound: MIGraphX's provider keeps a program that it could not
 # compile, and Conv takes a shape for seen that has no algorithm (rocm/nn/conv.cc, 1.17 to 1.22).
 _LASTING_FAILURES = (Step.COMPILE, Step.SEARCH)
+# Seconds to wait for a model that is being freed. A signal handler may be in the midst of that.
+_FREEING_TIME = 5
 
 
 def _can_reload(reference: "weakref.ref[Recipe]") -> bool:
@@ -226,6 +228,9 @@ class GpuOwner(Owner):
     def _load(self) -> LoadedModel:
         if self._recipe.loads and (obstacle := self.reload_obstacle()):
             raise ModelChanged(obstacle)
+        # Another thread may be freeing the last copy just now, as after an idle time.
+        leaving = [model for model in list(self._retired) if not model.leases.count]
+        wait_until(lambda: all(model.freed for model in leaving), _FREEING_TIME)
         unloading.make_room_to_load(self, self._recipe.source.size)
         exclusive, relief = False, unloading.Relief(self)
         while True:
