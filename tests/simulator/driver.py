@@ -91,8 +91,12 @@ class Driver(ctypes.Structure):
         if not gpu.counter:
             return
         card = [other for other in self.gpus if other.counter == gpu.counter]
-        used = sum(other.held + other.other_compute + other.graphics for other in card)
-        Path(gpu.counter.decode()).write_text(f"{used}\n")
+        # Another thread may be freeing memory with the GIL held, so this cannot take the host's
+        # lock. Like add_usage in native/memory.h, it writes until what it wrote is still true.
+        written = None
+        with open(os.open(gpu.counter, os.O_WRONLY | os.O_CREAT), "wb") as counter:
+            while (used := sum(g.held + g.other_compute + g.graphics for g in card)) != written:
+                os.pwrite(counter.fileno(), b"%020d\n" % (written := used), 0)
         process = Path("/sys/class/kfd/kfd/proc/1")
         process.mkdir(exist_ok=True)
         (process / f"vram_{gpu.gpu_id}").write_text(f"{compute}\n")

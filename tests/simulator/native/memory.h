@@ -42,15 +42,21 @@ static void write_counter(const std::string& path, int64_t value, int flags = 0)
   close(file);
 }
 
+static int64_t used_on_card_of(const Gpu& gpu) {
+  int64_t used = 0;
+  for (Gpu& other : driver().gpus)
+    if (!strcmp(other.counter, gpu.counter))
+      used += other.held + other.other_compute + other.graphics;
+  return used;
+}
+
 static void add_usage(Process& process, int node, int64_t bytes) {
   Gpu& gpu = driver().gpus[node];
   process.held[node] += bytes;
   gpu.peak = std::max<int64_t>(gpu.peak, gpu.held += bytes);
-  int64_t card_used = 0;
-  for (Gpu& other : driver().gpus)
-    if (!strcmp(other.counter, gpu.counter))
-      card_used += other.held + other.other_compute + other.graphics;
-  write_counter(gpu.counter, card_used);
+  // Driver.occupy writes the same counter without the lock, so each side checks what it wrote.
+  for (int64_t written = -1, used; (used = used_on_card_of(gpu)) != written; written = used)
+    write_counter(gpu.counter, used);
   std::string folder = "/sys/class/kfd/kfd/proc/" + std::to_string(process.pid);
   mkdir(folder.c_str(), 0755);
   write_counter(folder + "/vram_" + std::to_string(gpu.gpu_id), process.held[node], O_CREAT);
