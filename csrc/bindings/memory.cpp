@@ -123,14 +123,8 @@ void bind_gpu(py::module_& module) {
              };
            })
       .def("trim", &Gpu::trim, py::arg("account"), py::arg("rest") = false)
-      .def(
-          "room", [](Gpu& gpu, const Account& account) { return gpu.room(account); }, WithoutGil())
-      .def(
-          "room_at_most",
-          [](Gpu& gpu, const Account& account) {
-            return gpu.room(account, &memory::Room::at_most);
-          },
-          WithoutGil());
+      .def("room", &Gpu::room, WithoutGil())
+      .def("shared_room_at_most", &Gpu::shared_room_at_most, WithoutGil());
 }
 
 void bind_account(py::module_& module) {

@@ -135,10 +135,15 @@ void Gpu::sweep() {
   });
 }
 
-uint64_t Gpu::room(const Account& account, uint64_t Room::* figure) {
+uint64_t Gpu::room(const Account& account) {
   Lock lock;
-  uint64_t shared = supply.shared_room(lock, account, figure);
+  uint64_t shared = supply.shared_room(lock, account);
   return std::min(shared, account.room());
+}
+
+uint64_t Gpu::shared_room_at_most(const Account& account) {
+  Lock lock;
+  return supply.shared_room(lock, account, &Room::at_most);
 }
 
 }  // namespace ortrocm::memory

@@ -40,7 +40,9 @@ class Gpu {
   void sweep();
 
   // What the account could still allocate.
-  uint64_t room(const Account& account, uint64_t Room::* figure = &Room::likely);
+  uint64_t room(const Account& account);
+  // The same by what is certain, and whatever its own limit leaves.
+  uint64_t shared_room_at_most(const Account& account);
 
  private:
   std::unique_ptr<Driver> driver_;

@@ -8,6 +8,7 @@ import time
 import warnings
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
@@ -372,3 +373,25 @@ def test_a_model_comes_back_only_once_its_last_copy_has_gone(driver, tmp_path, m
     assert_shifted(run(session, X), X, 0)
     has_run.set()
     assert session.memory_usage().peak < 2 * 16 * MIB
+
+
+@amd_builds
+@host("radeon")
+def test_no_neighbour_is_evicted_for_a_sessions_own_limit(driver, tmp_path):
+    """The limit leaves less than the file's size, as it also does while blocks are going back."""
+    driver.handle_workspace, driver.skip_arithmetic = 0, True
+    (neighbour,) = wide_models(1, tmp_path)
+    run(neighbour, X)
+    described = onnx.load_from_string(shifting(1))
+    described.doc_string = " " * 30 * MIB
+    session = ortrocm.InferenceSession(described.SerializeToString(), memory_limit="32MiB")
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", numbers(4))
+    binding.bind_output("y", "cuda")
+    session.run_with_iobinding(binding)
+    kept = binding.get_outputs()
+    del binding
+    session.unload()
+    run(session, numbers(0.01))
+    assert neighbour.loaded
+    assert session.memory_usage().held >= kept[0].numpy().nbytes

@@ -42,9 +42,9 @@ def make_room_to_load(session: Entry, weights: int) -> None:
     """Spares a load that would be refused halfway. HIP's figure alone is no proof of that."""
     account = session.account
     if weights <= (account.cap or weights):
-        while weights > account.room_at_most() and account.gpu_memory.drop_spare():
+        while weights > account.shared_room_at_most() and account.gpu_memory.drop_spare():
             pass
-        evict(account.device.index, weights - account.room_at_most())
+        evict(account.device.index, weights - account.shared_room_at_most())
 
 
 class Relief:

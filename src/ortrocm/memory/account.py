@@ -44,9 +44,12 @@ class SessionAccount:
         """What it could likely still allocate, were all idle blocks given back."""
         return self.gpu_memory.room(self._account)
 
-    def room_at_most(self) -> int:
-        """The same, by what is certain: limits, bookings and the kernel's counter."""
-        return self.gpu_memory.room_at_most(self._account)
+    def shared_room_at_most(self) -> int:
+        """The same by the process's limit, bookings and the kernel's counter, which are certain.
+
+        Its own limit is left out, since no other session's memory would make room under that.
+        """
+        return self.gpu_memory.shared_room_at_most(self._account)
 
     def most_now(self) -> int:
         """The most that it could hold at this moment."""
