@@ -98,17 +98,33 @@ def test_times_prove_nothing(when, tmp_path):
 
 
 @amd_builds
-def test_a_write_through_a_mapping_is_seen(tmp_path):
-    """Only the first write to a mapped page moves the file's times."""
+@pytest.mark.parametrize("written_back", [False, True])
+def test_a_write_through_a_mapping_is_seen(written_back, tmp_path):
+    """A write to a mapped page moves the file's times only if the page has been written back."""
     (path := tmp_path / "model.onnx").write_bytes(shifting(1))
     with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
         content[:] = shifting(1)
         session = used(path)
         session.unload()
+        if written_back:
+            content.flush()
         content[:] = shifting(2)
         with pytest.raises(ortrocm.OrtRocmError, match=r"model\.onnx has changed"):
             run(session, X)
         content[:] = shifting(1)
+        assert_shifted(run(session, X), X, 1)
+
+
+@amd_builds
+def test_a_file_that_is_put_back_through_a_mapping_can_be_unloaded(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(shifting(1))
+    session = used(path)
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+        content[:] = shifting(2)
+        with pytest.raises(ortrocm.OrtRocmError, match=r"model\.onnx has changed"):
+            session.unload()
+        content[:] = shifting(1)
+        session.unload()
         assert_shifted(run(session, X), X, 1)
 
 

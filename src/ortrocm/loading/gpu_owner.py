@@ -125,6 +125,7 @@ class GpuOwner(Owner):
 
     def unload(self) -> None:
         self.cpu.drop()
+        self._recipe.source.forget_changes()
         if model := self._model:
             if obstacle := reloadable.prepare_to_unload(self._recipe, model):
                 raise OrtRocmError(f"Cannot unload {self._label}: {obstacle}.")
@@ -156,6 +157,7 @@ class GpuOwner(Owner):
         return reloadable.futility(model) or reloadable.unload_obstacle(self._recipe, model)
 
     def reload_obstacle(self) -> str | None:
+        self._recipe.source.forget_changes()
         return reloadable.reload_obstacle(self._recipe)
 
     def make_way(self) -> None:

@@ -75,6 +75,12 @@ class ModelFile:
         """
         return next((p for p in self._places() if self._is_original(p, reread=reread)), None)
 
+    def forget_changes(self) -> None:
+        """A write through a mapping may have put the first content back, and moved no time."""
+        for path, (_, digest) in list(self._latest.items()):
+            if digest != self.digest:
+                self._latest[path] = None, None
+
     def _places(self) -> list[str]:
         return [self._descriptor.path, self.path] if self._descriptor else [self.path]
 

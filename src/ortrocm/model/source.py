@@ -90,6 +90,11 @@ class ModelSource:
             return "its SessionOptions hold initializers, which the program may have freed since"
         return self._lost
 
+    def forget_changes(self) -> None:
+        """Has the files that were found changed read again, before a call is failed for them."""
+        for file in self._files.values():
+            file.forget_changes()
+
     def outlasting_deletion(self) -> "ModelSource":
         """Itself if its files are held open or are its own, else a copy. May raise ModelChanged."""
         if reason := self.obstacle(reread=True):
@@ -108,6 +113,7 @@ class ModelSource:
 
         Raises ModelChanged, at the latest as the block ends, unless it was the first content.
         """
+        self.forget_changes()
         if reason := self.obstacle():
             raise ModelChanged(reason)
         model: str | bytes
