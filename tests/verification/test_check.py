@@ -20,7 +20,7 @@ from ortrocm.loading import cpu_session
 from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.memory import host as host_memory
 from ortrocm.model.feeds import make_feed
-from ortrocm.verification import judge
+from ortrocm.verification import judge, trial
 from ortrocm.verification.check import Reshaped
 from tests.support import CPU, MIGRAPHX, ROCM, builds, host, in_threads
 
@@ -308,13 +308,27 @@ def test_the_check_is_bounded_in_host_memory(monkeypatch):
 
 @on_migraphx
 @host("radeon")
-def test_one_suspect_input_that_uses_up_the_time_moves_the_session(driver, monkeypatch):
+@pytest.mark.parametrize("then", ["the same", "another", "one that tells nothing"])
+def test_a_suspect_program_moves_the_session_once_the_time_is_used_up(then, driver, monkeypatch):
+    feeds = {"the same": noise(), "another": noise(1)}
     driver.wrong_answers = 50
     session = InferenceSession(MODEL)
     assert is_right(session, MODEL, noise())
     monkeypatch.setattr(judge, "ALLOWANCE", -1000)
-    with pytest.warns(CpuFallbackWarning):
-        assert is_right(session, MODEL, noise())
+    with pytest.warns(CpuFallbackWarning, match="answers wrongly.*: the output 'y' is off by"):
+        assert is_right(session, MODEL, feeds.get(then, {"x": np.ones((4, 8), np.float32)}))
+
+
+@on_migraphx
+@host("radeon")
+def test_an_agreement_clears_a_suspect_program_even_once_the_time_is_used_up(driver, monkeypatch):
+    driver.wrong_answers, session = 50, InferenceSession(MODEL)
+    assert is_right(session, MODEL, noise())
+    monkeypatch.setattr(judge, "ALLOWANCE", -1000)
+    driver.wrong_answers = 0
+    assert is_right(session, MODEL, noise(1))
+    assert session.plan.provider == MIGRAPHX
+    assert not any(word in str(session.plan) for word in ("suspect", "not checked"))
 
 
 @on_migraphx
@@ -399,3 +413,41 @@ def test_inputs_that_tell_nothing_do_not_clear_a_suspect_program(driver):
     levels = [{"x": np.full((4, 8), level, np.float32)} for level in range(8)]
     with pytest.warns(CpuFallbackWarning, match="on 3 inputs"):
         assert all(is_right(session, MODEL, x) for x in (noise(0), *levels, noise(1), noise(2)))
+
+
+@on_migraphx
+@host("radeon")
+def test_nor_do_repeats_of_such_an_input(driver):
+    driver.wrong_answers, session = 50, InferenceSession(MODEL)
+    assert is_right(session, MODEL, noise())
+    for _ in range(trial.MOST_REPEATS + 2):
+        session.run(None, {"x": np.zeros((4, 8), np.float32)})
+    assert is_right(session, MODEL, noise())
+
+
+@on_migraphx
+@host("radeon")
+def test_a_suspect_program_is_an_error_once_the_cpu_cannot_load_the_model(driver, path):
+    driver.wrong_answers, session = 50, InferenceSession(path)
+    assert is_right(session, MODEL, noise())
+    session._lifecycle.owner.cpu.drop()  # As after an idle time.
+    path.write_bytes(layers(sinh_at=1))
+    with pytest.raises(ProviderError, match=r"(?s)answers wrongly.*a model\.onnx has changed"):
+        session.run(None, noise())
+
+
+@builds("plugin")  # It leaves the random operator to the CPU.
+@host("radeon")
+def test_a_suspect_answer_moves_a_model_that_can_be_checked_only_once(driver):
+    feed, weights = {"x": np.arange(32).reshape(4, 8)}, noise(rows=8)["x"]
+    nodes = [
+        node("Cast", ["x"], ["t"], to=TensorProto.FLOAT),
+        node("MatMul", ["t", "w"], ["y"]),
+        node("RandomNormalLike", ["y"], ["r"], seed=1.0),
+    ]
+    model = graph_of(nodes, feed, ("y", "r"), w=weights)
+    driver.wrong_answers = 50
+    session, stock = InferenceSession(model), InferenceSession(model, providers=[CPU])
+    with pytest.warns(CpuFallbackWarning, match="answers wrongly"):
+        answers = [session.run(None, feed) for _ in range(3)]
+    np.testing.assert_allclose(answers, [stock.run(None, feed) for _ in range(3)], atol=1e-4)

@@ -10,7 +10,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from ortrocm.compiling.cache_key import format_shapes
 from ortrocm.compiling.passes import Passes
@@ -177,12 +177,14 @@ class AnswerCheck:
     def _check(self, key: Key, seen: int, run: Run, outputs: Any) -> Any:
         """The CPU's answer, if the caller is to have that."""
         trial, shapes = self._trials[key], format_shapes(tuple(run.shapes.items())) or "no input"
-        was_suspect = trial.verdicts.get(seen) is Verdict.SUSPECT
+        was_suspect = trial.suspects > 0
         try:
             if self._has_diverged():
                 raise CpuUnavailable("the model keeps state, so only its first answer can be")
             judgement = self._judge.compare(run, outputs, owed=was_suspect)
         except CpuUnavailable as reason:
+            if was_suspect:  # Nothing can clear it any more.
+                self._condemn(trial, run, None)
             self._notes[key] = f"not checked for {shapes}, because {reason}"
             self._settle(key)
             return None
@@ -205,22 +207,31 @@ class AnswerCheck:
         else:
             self._notes[key] = f"suspect for {shapes}, so the CPU's was given: {judgement.reason}"
             self._suspects.add(seen)
-            self._condemn_if_due(trial, judgement, run, was_suspect)
+            trial.suspicion = judgement.reason
+        if self._is_to_be_condemned(trial, judgement, was_suspect):
+            self._condemn(trial, run, judgement.answer)
         if verdict is Verdict.AGREES or trial.is_fruitless:
             self._settle(key)
         return judgement.answer if verdict >= Verdict.UNCLEAR else None
 
-    def _condemn_if_due(self, trial: Trial, judgement: Judgement, run: Run, again: bool) -> None:
-        """An input that has cost all the checks' time is better off on the CPU alone."""
-        suspects = max(trial.suspects, len(self._suspects))
-        out_of_time = again and not self._judge.has_time
-        if judgement.verdict is Verdict.WRONG or suspects >= SUSPECTS_TO_CONDEMN or out_of_time:
-            count = f" on {suspects} inputs" * (
-                judgement.verdict is Verdict.SUSPECT and suspects > 1
-            )
-            reason = f"{self._recipe.managed[0].name} answers wrongly{count}: {judgement.reason}"
-            trial.condemned = self._explained(reason, run)
-            raise GpuFailure(trial.condemned, judgement.answer)
+    def _is_to_be_condemned(self, trial: Trial, judgement: Judgement, was_suspect: bool) -> bool:
+        """A suspect program is never trusted for want of further checks."""
+        if judgement.verdict is Verdict.WRONG:
+            return True
+        if judgement.verdict is Verdict.AGREES or judgement.answer is None or not trial.suspects:
+            return False
+        is_last_check = self._has_diverged() or (was_suspect and not self._judge.has_time)
+        return is_last_check or self._count_suspects(trial) >= SUSPECTS_TO_CONDEMN
+
+    def _count_suspects(self, trial: Trial) -> int:
+        return max(trial.suspects, len(self._suspects))
+
+    def _condemn(self, trial: Trial, run: Run, answer: Any) -> NoReturn:
+        suspects = 1 if Verdict.WRONG in trial.verdicts.values() else self._count_suspects(trial)
+        count = f" on {suspects} inputs" if suspects > 1 else ""
+        reason = f"{self._recipe.managed[0].name} answers wrongly{count}: {trial.suspicion}"
+        trial.condemned = self._explained(reason, run)
+        raise GpuFailure(trial.condemned, answer)
 
     def _settle(self, key: Key) -> None:
         if trial := self._trials.get(key):

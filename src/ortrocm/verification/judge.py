@@ -90,7 +90,7 @@ class Judge:
         )
 
     def compare(self, run: Run, outputs: Sequence[Any], *, owed: bool) -> Judgement:
-        """`owed`: the GPU is known to answer this feed badly, so the CPU's run has no bounds.
+        """`owed`: the program has given a suspect answer, so the CPU's run has no bounds.
 
         Raises CpuUnavailable if the program cannot be checked at all.
         """

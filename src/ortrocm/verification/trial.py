@@ -21,6 +21,7 @@ class Trial:
     store_pass: Callable[[], None] | None = None
     verdicts: dict[int, Verdict] = field(default_factory=dict)  # By each input's fingerprint.
     repeats: int = 0
+    suspicion: str = ""  # What was the matter with the latest answer that was suspect or wrong.
     condemned: str | None = None  # Why it is.
 
     def wants(self, fingerprint: int) -> bool:
@@ -36,8 +37,8 @@ class Trial:
     @property
     def is_fruitless(self) -> bool:
         """After a suspect input, only an agreement clears the program."""
-        has_had_enough = len(self.verdicts) >= MOST_INPUTS and not self.suspects
-        return has_had_enough or self.repeats >= MOST_REPEATS
+        has_had_enough = len(self.verdicts) >= MOST_INPUTS or self.repeats >= MOST_REPEATS
+        return has_had_enough and not self.suspects
 
 
 def fingerprint(feed: Values) -> int:
