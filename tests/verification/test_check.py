@@ -18,6 +18,7 @@ import ortrocm
 from ortrocm import CpuFallbackWarning, InferenceSession, ProviderError
 from ortrocm.loading import cpu_session
 from ortrocm.loading.loaded_model import LoadedModel
+from ortrocm.loading.request import Run
 from ortrocm.memory import host as host_memory
 from ortrocm.model.feeds import make_feed
 from ortrocm.verification import judge, trial
@@ -34,9 +35,9 @@ def cpu_runs(monkeypatch):
     """The feeds of the checks' runs on the CPU."""
     feeds, run_within = [], cpu_session.CpuSession.run_within
 
-    def counting(self, seconds, method, names, feed, options):
-        feeds.append(feed)
-        return run_within(self, seconds, method, names, feed, options)
+    def counting(self, seconds, run):
+        feeds.append(run.feed)
+        return run_within(self, seconds, run)
 
     monkeypatch.setattr(cpu_session.CpuSession, "run_within", counting)
     return feeds
@@ -199,12 +200,11 @@ def test_ort_values_and_run_async_are_checked_but_a_binding_is_not(driver):
 @host("radeon")
 def test_the_gpu_may_run_another_feed_than_the_callers(cpu_runs):
     session, feed = InferenceSession(MODEL), noise(rows=3)
-    padded = Reshaped({"x": np.pad(feed["x"], ((0, 5), (0, 0)))}, lambda outputs: [outputs[0][:3]])
-    lifecycle = session._lifecycle
+    longer = {"x": np.pad(feed["x"], ((0, 5), (0, 0)))}
+    run, padded = (Run(LoadedModel.run, None, each, None) for each in (feed, longer))
+    reshaped, lifecycle = Reshaped(padded, lambda outputs: [outputs[0][:3]]), session._lifecycle
     for _ in range(2):
-        answer = lifecycle.owner.steps.check.run(
-            lifecycle.call, LoadedModel.run, None, feed, None, padded
-        )
+        answer = lifecycle.owner.steps.check.run(lifecycle.call, run, reshaped)
         np.testing.assert_allclose(answer[0], on_cpu(MODEL, feed)[0], atol=1e-5)
     assert [each["x"].shape for each in cpu_runs] == [(3, 8)]
 

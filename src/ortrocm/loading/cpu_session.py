@@ -2,11 +2,11 @@
 
 import copy
 import ctypes
+import dataclasses
 import functools
 import threading
 import time
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import onnxruntime
@@ -17,6 +17,7 @@ from ortrocm.hardware import hip
 from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.owner import LONG_WAIT
 from ortrocm.loading.recipe import Recipe
+from ortrocm.loading.request import Run
 from ortrocm.loading.unloading import TRIM_AFTER
 from ortrocm.memory import host
 from ortrocm.model.source import ModelChanged
@@ -27,9 +28,6 @@ from ortrocm.sizes import format_size
 FORBIDS_CPU = "session.disable_cpu_ep_fallback"
 _WRITES_CONTEXT = "ep.context_enable"
 _COPIES_WHILE_LOADING = 2  # Of the weights: as they are parsed, and as they are packed.
-
-# LoadedModel.run, or LoadedModel.run_with_ort_values.
-Method = Callable[[LoadedModel, Any, Any, Any], Any]
 
 
 class CpuUnavailable(Exception):
@@ -52,30 +50,28 @@ class CpuSession:
         self._refusal: str | None = None  # Why it can never be loaded.
         self._closed = False
 
-    def run(self, method: Method, output_names: Any, feed: Any, run_options: Any) -> Any:
+    def run(self, run: Run) -> Any:
         """A run whose answer the caller is owed, and which therefore has no bounds."""
         try:
-            return method(self._loaded(), output_names, feed, run_options)
+            return run.on(self._loaded())
         finally:
             self._last_used = time.monotonic()
 
-    def run_within(
-        self, seconds: float, method: Method, output_names: Any, feed: Any, run_options: Any
-    ) -> Any:
+    def run_within(self, seconds: float, run: Run) -> Any:
         """An optional run, bounded in time and by the host's spare memory.
 
-        Of the caller's `run_options`, only `terminate` counts.
+        Of the caller's RunOptions, only `terminate` counts.
         """
         self.check_room()
         model, spare = self._loaded(), host.spare_bytes()
         options, flag = onnxruntime.RunOptions(), onnxruntime.RunOptions.terminate
         options.log_severity_level = 4
-        is_cancelled = None if run_options is None else functools.partial(flag.fget, run_options)
+        is_cancelled = None if run.options is None else functools.partial(flag.fget, run.options)
         bounds = RunBounds(
             functools.partial(flag.fset, options, True), is_cancelled, seconds, spare
         )
         try:
-            return method(model, output_names, feed, options)
+            return dataclasses.replace(run, options=options).on(model)
         except Exception:
             if bounds.end() == RunBounds.Passed.TIME:
                 reason = f"the CPU takes more than {seconds:.3g} s"

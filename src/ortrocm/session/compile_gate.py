@@ -20,9 +20,10 @@ from ortrocm.compiling.compile_cache import SessionCache
 from ortrocm.compiling.job import Job
 from ortrocm.compiling.tasks import Task, leave_to_a_thread
 from ortrocm.loading import reloadable
-from ortrocm.loading.cpu_session import FORBIDS_CPU, CpuUnavailable, Method
+from ortrocm.loading.cpu_session import FORBIDS_CPU, CpuUnavailable
 from ortrocm.loading.gpu_owner import GpuOwner
 from ortrocm.loading.recipe import Recipe
+from ortrocm.loading.request import Run
 from ortrocm.ort import c_api
 from ortrocm.session import run_async
 from ortrocm.session.warming import run_and_keep
@@ -62,51 +63,50 @@ class CompileGate:
         finally:
             self._cache.postpones = False
 
-    def has_just_served(self, feed: Mapping[str, Any]) -> bool:
-        return _shapes_of(feed) == self._served
+    def has_just_served(self, run: Run) -> bool:
+        return run.shapes == self._served
 
     def run(
         self,
         owner: GpuOwner,
         check: AnswerCheck,
         call: Callable[..., Any],
-        request: tuple[Method, Any, Mapping[str, Any], Any],
+        run: Run,
         reshaped: Reshaped | None,
     ) -> Any:
         """`check` is the next step, and the arguments after it are those of its `run`."""
-        method, _, feed, run_options = request
-        gpu_feed = reshaped.feed if reshaped else feed
-        shapes = _shapes_of(gpu_feed)
-        if shapes is None or (shapes == self._served and owner.model):
-            return check.run(call, *request, reshaped)
+        on_gpu = reshaped.run if reshaped else run
+        shapes = on_gpu.shapes
+        if (shapes == self._served and owner.model) or not _has_only_tensors(on_gpu.feed):
+            return check.run(call, run, reshaped)
 
         def on_the_gpu() -> Any:
-            outputs = check.run(call, *request, reshaped)
+            outputs = check.run(call, run, reshaped)
             self._served = shapes
             return outputs
 
-        job = self._missing_job(owner, shapes, gpu_feed)
-        if self._uses_cpu and all(map(_on_host, feed.values())):
+        job = self._missing_job(owner, on_gpu)
+        if self._uses_cpu and run.is_on_the_host:
             if not (job and self._is_left_to_a_child(owner, job)):
                 outputs = self._unless_it_compiles(on_the_gpu, shapes)
                 if outputs is not None:
                     return outputs
             # warm() waits, but outside the provider, where it holds up no other run.
-            if method is not run_and_keep and (outputs := self._ask_the_cpu(owner, request)):
+            if run.method is not run_and_keep and (outputs := self._ask_the_cpu(owner, run)):
                 return outputs
-            job = self._missing_job(owner, shapes, gpu_feed)
+            job = self._missing_job(owner, on_gpu)
         if job and (task := self._start(owner, job)):
-            self._wait(owner, task, run_options)
+            self._wait(owner, task, run.options)
         return on_the_gpu()
 
-    def _missing_job(self, owner: GpuOwner, shapes: Shapes, feed: Mapping[str, Any]) -> Job | None:
+    def _missing_job(self, owner: GpuOwner, run: Run) -> Job | None:
         """None if the program can be loaded, if it cannot be told, or if the feed is wrong."""
         forecast, model = self._cache.forecast, owner.model
-        variant, sample = forecast.variant(shapes), forecast.sample
+        variant, sample = forecast.variant(run.shapes), forecast.sample
         programs = model and model.programs
         if not (variant and sample) or (programs and variant in programs.loaded()):
             return None
-        if not _is_accepted(feed, shapes, owner.attributes):
+        if not _is_accepted(run, owner.attributes):
             return None
         try:
             job = sample.with_shapes(variant.shapes)
@@ -151,14 +151,14 @@ class CompileGate:
             run_async.give_up_seat()
             task.wait(time.sleep, lambda: not owner.open or (options and options.terminate))
 
-    def _ask_the_cpu(self, owner: GpuOwner, request: tuple[Any, ...]) -> Any:
+    def _ask_the_cpu(self, owner: GpuOwner, run: Run) -> Any:
         """None if it cannot answer."""
         postponed_log.flush()
         if not owner.open:
             return None
         try:
             owner.cpu.check_room()
-            outputs = owner.cpu.run(*request)
+            outputs = owner.cpu.run(run)
         except CpuUnavailable as reason:
             log.info("A run waits for its program, because %s", reason)
             return None
@@ -182,33 +182,22 @@ def _cpu_obstacle(recipe: Recipe) -> str | None:
     return reloadable.second_model_obstacle(recipe)
 
 
-def _shapes_of(feed: Mapping[str, Any]) -> Shapes | None:
-    """None unless it has only tensors."""
-    if not isinstance(feed, Mapping):
-        return None
-    shapes = {}
-    for name, value in feed.items():
-        if isinstance(value, ndarray):
-            shapes[name] = value.shape
-        elif isinstance(value, onnxruntime.OrtValue) and value.has_value() and value.is_tensor():
-            shapes[name] = tuple(value.shape())
-        else:
-            return None
-    return shapes
+def _has_only_tensors(feed: Mapping[str, Any]) -> bool:
+    return isinstance(feed, Mapping) and all(
+        isinstance(value, ndarray)
+        or (isinstance(value, onnxruntime.OrtValue) and value.has_value() and value.is_tensor())
+        for value in feed.values()
+    )
 
 
-def _on_host(value: Any) -> bool:
-    return isinstance(value, ndarray) or value.device_name() == "cpu"
-
-
-def _is_accepted(feed: Mapping[str, Any], shapes: Shapes, attributes: Mapping[str, Any]) -> bool:
+def _is_accepted(run: Run, attributes: Mapping[str, Any]) -> bool:
     """Whether ONNX Runtime will take the feed's names, types, ranks and fixed sizes."""
     required = {each.name: each for each in attributes["_inputs_meta"]}
     declared = {each.name: each for each in attributes["_overridable_initializers"]} | required
-    if not required.keys() <= shapes.keys() <= declared.keys():
+    if not required.keys() <= run.feed.keys() <= declared.keys():
         return False
-    for name, value in feed.items():
-        wanted, shape = declared[name].shape, shapes[name]
+    for name, value in run.feed.items():
+        wanted, shape = declared[name].shape, run.shapes[name]
         if _type_of(value) != declared[name].type or (wanted and len(wanted) != len(shape)):
             return False
         if any(isinstance(n, int) and n != size for n, size in zip(wanted, shape, strict=False)):

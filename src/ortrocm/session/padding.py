@@ -13,6 +13,7 @@ from ortrocm.loading.gpu_owner import GpuOwner
 from ortrocm.loading.loaded_model import STALE, LoadedModel
 from ortrocm.loading.owner import Attempt
 from ortrocm.loading.recipe import Recipe
+from ortrocm.loading.request import Run
 from ortrocm.model.source import ModelChanged
 from ortrocm.ort import c_api, session_options
 from ortrocm.providers.options import is_on
@@ -128,7 +129,7 @@ class NextSteps:
         return Prices(compiling, spent.load_seconds / spent.loads if spent.loads else _USUAL.load)
 
     def run_exact(self, output_names: Any, feed: Feed, run_options: Any) -> Any:
-        return self._run(self.call, LoadedModel.run, output_names, feed, run_options)
+        return self._run(self.call, Run(LoadedModel.run, output_names, feed, run_options))
 
     def run_chunk(self, chunk: Chunk, run_options: Any) -> Any:
         def cut(outputs: Any) -> Any:
@@ -136,8 +137,11 @@ class NextSteps:
             return chunk.cut(outputs)
 
         call = functools.partial(self.call, functools.partial(self._once, run_options))
-        request = LoadedModel.run, chunk.output_names, chunk.unpadded, run_options
-        return self._run(call, *request, Reshaped(chunk.padded(), cut))
+        unpadded, padded = (
+            Run(LoadedModel.run, chunk.output_names, feed, run_options)
+            for feed in (chunk.unpadded, chunk.padded())
+        )
+        return self._run(call, unpadded, Reshaped(padded, cut))
 
     def count_padded_run(self) -> None:
         if self._has_cut and (compiler := self.owner.compiler):

@@ -5,15 +5,14 @@ from typing import Any
 
 from numpy import ndarray
 
-from ortrocm.loading.cpu_session import Method
 from ortrocm.loading.gpu_owner import GpuOwner
 from ortrocm.loading.loaded_model import LoadedModel
+from ortrocm.loading.request import Method, Run
 from ortrocm.loading.runs import run_feed
 from ortrocm.session import padding
 from ortrocm.session.compile_gate import CompileGate
 from ortrocm.shapes.padder import Padder
 from ortrocm.verification.check import AnswerCheck, Reshaped
-from ortrocm.verification.judge import Run
 
 
 class Steps:
@@ -47,38 +46,30 @@ class Steps:
         self._steady = None
         if isinstance(output_names, Iterator):
             output_names = list(output_names)
-        request = output_names, feed, run_options
         if self.padder and method is LoadedModel.run and self.padder.wants(feed):
             behind = padding.NextSteps(owner, call, self.run_behind_padder)
-            return self.padder.run(behind, *request)
-        outputs = self.run_behind_padder(owner, call, method, *request)
-        if None not in shapes and self._have_no_work(output_names, feed):
+            return self.padder.run(behind, output_names, feed, run_options)
+        run = Run(method, output_names, feed, run_options)
+        outputs = self.run_behind_padder(owner, call, run)
+        if None not in shapes and self._have_no_work(run):
             self._steady = output_names and list(output_names), [*feed], shapes
         return outputs
 
     def run_behind_padder(
-        self,
-        owner: GpuOwner,
-        call: Callable[..., Any],
-        method: Method,
-        output_names: Any,
-        feed: Mapping[str, Any],
-        run_options: Any,
-        reshaped: Reshaped | None = None,
+        self, owner: GpuOwner, call: Callable[..., Any], run: Run, reshaped: Reshaped | None = None
     ) -> Any:
-        request = method, output_names, feed, run_options
         if self.gate:
-            return self.gate.run(owner, self.check, call, request, reshaped)
-        return self.check.run(call, *request, reshaped)
+            return self.gate.run(owner, self.check, call, run, reshaped)
+        return self.check.run(call, run, reshaped)
 
     def notes(self) -> list[str]:
         """The lines for the plan."""
         lines = [padding.plan_line(self.padder)] if self.padder else []
         return [*lines, *(self.gate.notes() if self.gate else ()), *self.check.notes()]
 
-    def _have_no_work(self, output_names: Any, feed: Mapping[str, Any]) -> bool:
+    def _have_no_work(self, run: Run) -> bool:
         return (
-            not (self.padder and self.padder.wants(feed))
-            and (not self.gate or self.gate.has_just_served(feed))
-            and self.check.lets_through(output_names, feed)
+            not (self.padder and self.padder.wants(run.feed))
+            and (not self.gate or self.gate.has_just_served(run))
+            and self.check.lets_through(run)
         )

@@ -8,21 +8,22 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ortrocm.compiling.cache_key import format_shapes
 from ortrocm.compiling.passes import Passes
-from ortrocm.loading.cpu_session import CpuSession, CpuUnavailable, Method
+from ortrocm.loading.cpu_session import CpuSession, CpuUnavailable
 from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.owner import LONG_WAIT
 from ortrocm.loading.recipe import Recipe
-from ortrocm.loading.runs import Shape, run_feed, shape_of
+from ortrocm.loading.request import Method, Run
+from ortrocm.loading.runs import run_feed
 from ortrocm.model.feeds import is_made_up
 from ortrocm.shapes.chunks import PaddingFailed
 from ortrocm.verification.failure import GpuFailure, how_to_look, migraphx_failure, provider_failure
-from ortrocm.verification.judge import Judge, Judgement, Run, as_scalars, plain
+from ortrocm.verification.judge import Judge, Judgement, as_scalars, plain
 from ortrocm.verification.rule import Verdict
 from ortrocm.verification.trial import SUSPECTS_TO_CONDEMN, Trial, fingerprint
 
@@ -37,9 +38,9 @@ Key = tuple[Any, ...]  # The outputs that are asked for, the inputs' names, and 
 
 @dataclass(frozen=True)
 class Reshaped:
-    """What the GPU runs in place of the caller's feed, and how its outputs become the caller's."""
+    """What the GPU runs in place of the caller's run, and how its outputs become the caller's."""
 
-    feed: Mapping[str, Any]
+    run: Run
     cut_back: Callable[[Any], Any]
 
 
@@ -73,45 +74,35 @@ class AnswerCheck:
         self._checking = threading.RLock()
         self._answered = False
 
-    def run(
-        self,
-        call: Callable[..., Any],
-        method: Method,
-        output_names: Any,
-        feed: Mapping[str, Any],
-        run_options: Any,
-        reshaped: Reshaped | None = None,
-    ) -> Any:
+    def run(self, call: Callable[..., Any], run: Run, reshaped: Reshaped | None = None) -> Any:
         """The GPU's answer, or the CPU's where they differ. GpuFailure means: leave the GPU.
 
         `call` makes an attempt under a lease, as Lifecycle.call does.
         """
-        gpu_feed = reshaped.feed if reshaped else feed
-        shapes = list(map(shape_of, gpu_feed.values()))
-        key = _key(output_names, gpu_feed, shapes) + (_PADDED,) * bool(reshaped)
+        on_gpu = reshaped.run if reshaped else run
+        key = _key(on_gpu) + (_PADDED,) * bool(reshaped)
         scalars = self._settled.get(key) if self._tells_programs_apart else ()
-        attempt = functools.partial(self._serve, method) if scalars is None else method
+        attempt = functools.partial(self._serve, run.method) if scalars is None else run.method
+        shapes = list(on_gpu.shapes.values())
         try:
-            outputs = call(run_feed, attempt, output_names, gpu_feed, run_options, shapes)
+            outputs = call(run_feed, attempt, run.output_names, on_gpu.feed, run.options, shapes)
         except Exception as error:
             if not reshaped:  # The exact shape is tried first.
-                self.ask_the_cpu(error, Run(method, output_names, feed, run_options))
+                self.ask_the_cpu(error, run)
             raise
         if scalars is None:
             outputs, passes = outputs
             outputs = reshaped.cut_back(outputs) if reshaped else outputs
             if passes:
-                run = Run(method, output_names, feed, run_options)
                 outputs = self._first_answer(key, passes, run, outputs)
         elif scalars or reshaped:
             outputs = as_scalars(reshaped.cut_back(outputs) if reshaped else outputs, scalars)
         self._answered = True
         return outputs
 
-    def lets_through(self, output_names: Any, feed: Mapping[str, Any]) -> bool:
+    def lets_through(self, run: Run) -> bool:
         """Whether the answers to such runs are neither compared nor mended, from now on."""
-        key = _key(output_names, feed, map(shape_of, feed.values()))
-        return not self._tells_programs_apart or self._settled.get(key) == ()
+        return not self._tells_programs_apart or self._settled.get(_key(run)) == ()
 
     def ask_the_cpu(self, error: Exception, run: Run) -> None:
         """Raises GpuFailure if this error is MIGraphX's own, and the CPU answers the same feed."""
@@ -122,7 +113,7 @@ class AnswerCheck:
         if not reason or self._judge.obstacle or self._has_diverged() or not run.is_on_the_host:
             return
         try:
-            answer = self._cpu.run(run.method, run.output_names, run.feed, run.options)
+            answer = self._cpu.run(run)
         except Exception as refusal:
             log.debug("Staying on the GPU, since the CPU fails too: %s", refusal)
             return
@@ -171,7 +162,7 @@ class AnswerCheck:
         elif self._unasked and trial.verdicts[seen] is Verdict.UNCLEAR and not self._has_diverged():
             with contextlib.suppress(CpuUnavailable):  # The two are known to differ on this input.
                 self._cpu.check_room()
-                return self._cpu.run(run.method, run.output_names, run.feed, run.options)
+                return self._cpu.run(run)
         return as_scalars(outputs, self._settled.get(key, trial.scalars))
 
     def _check(self, key: Key, seen: int, run: Run, outputs: Any) -> Any:
@@ -260,6 +251,6 @@ class AnswerCheck:
                 self._checking.release()
 
 
-def _key(output_names: Any, feed: Mapping[str, Any], shapes: Iterable[Shape]) -> Key:
+def _key(run: Run) -> Key:
     """Stored passes are named by it."""
-    return (*(output_names or ()), None, *feed, *shapes)
+    return (*(run.output_names or ()), None, *run.feed, *run.shapes.values())

@@ -11,9 +11,10 @@ import onnxruntime
 
 from ortrocm.lazy import cached_property
 from ortrocm.loading import runs
-from ortrocm.loading.cpu_session import CpuSession, CpuUnavailable, Method
+from ortrocm.loading.cpu_session import CpuSession, CpuUnavailable
 from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.recipe import Recipe
+from ortrocm.loading.request import Run
 from ortrocm.model.graph import read_graph_of
 from ortrocm.model.source import ModelChanged
 from ortrocm.ort.private import NativeValue, native_value
@@ -24,26 +25,6 @@ from ortrocm.verification.sensitivity import Mark, trace
 LONGEST_RUN = 20.0  # Seconds, for one run on the CPU.
 ALLOWANCE = 60.0  # Seconds, for all of a session's checks, on top of as long as it has compiled.
 _BUILT_IN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
-
-
-@dataclass(frozen=True)
-class Run:
-    """As the caller has asked for it."""
-
-    method: Method
-    output_names: Any
-    feed: Mapping[str, Any]
-    options: Any
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: runs.shape_of(value) for name, value in self.feed.items()}
-
-    @property
-    def is_on_the_host(self) -> bool:
-        values = map(native_value, self.feed.values())
-        tensors = (each for each in values if isinstance(each, NativeValue) and each.is_tensor())
-        return all(tensor.device_name().lower() == "cpu" for tensor in tensors)
 
 
 @dataclass(frozen=True)
@@ -112,15 +93,14 @@ class Judge:
             self._seconds += time.monotonic() - start
 
     def _on_cpu(self, run: Run, owed: bool) -> Any:
-        request = run.method, run.output_names, run.feed, run.options
         if owed:
-            return self._cpu.run(*request)
+            return self._cpu.run(run)
         if not self.has_time:
             raise CpuUnavailable(f"this session's checks have taken {self._seconds:.3g} s already")
         if (size := sum(map(np.prod, run.shapes.values()))) >= self._too_slow:
             raise CpuUnavailable("the CPU has taken too long over an input that was no larger")
         try:
-            return self._cpu.run_within(LONGEST_RUN, *request)
+            return self._cpu.run_within(LONGEST_RUN, run)
         except CpuUnavailable as error:
             self._too_slow = size if error.timed_out else self._too_slow
             raise
@@ -140,8 +120,8 @@ class Judge:
         def again(feed: Values) -> Values | None:
             with contextlib.suppress(Exception):
                 if not self.keeps_state:
-                    request = LoadedModel.run, names, feed, run.options
-                    return by_name(self._cpu.run_within(LONGEST_RUN, *request))
+                    other = Run(LoadedModel.run, names, feed, run.options)
+                    return by_name(self._cpu.run_within(LONGEST_RUN, other))
             return None
 
         feed = {name: plain(value) for name, value in run.feed.items()}
