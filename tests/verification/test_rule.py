@@ -1,10 +1,13 @@
 """The rule that compares two answers. The CPU's are real, and the GPU's are made from them."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
 from ortrocm.model.graph import read_graph
+from ortrocm.verification import ties
 from ortrocm.verification.rule import Rule, Tolerance, Verdict
 from ortrocm.verification.sensitivity import Mark, trace
 
@@ -200,3 +203,15 @@ def test_a_single_number_that_swallows_the_nudge_can_be_suspect():
     nodes = [node("ReduceMean", ["x"], ["t"]), node("Add", ["t", "four"], ["y"])]
     model = graph_of(nodes, noise(), four=np.float32(4))
     assert verdict(model, noise(), lambda y: y * 0.67) is Verdict.SUSPECT
+
+
+@pytest.mark.parametrize(("shift", "expected"), [(0, True), (1e9, False)])
+def test_numbers_in_common_are_sought_without_a_copy_of_the_answer(shift, expected):
+    cpu = np.arange(1 << 23, dtype=np.float32)
+    gpu = np.split(cpu[::-1] + np.float32(shift), [1000])
+    tracemalloc.start()
+    try:
+        assert ties.have_much_in_common(gpu, [cpu]) is expected
+        assert tracemalloc.get_traced_memory()[1] < cpu.nbytes / 4
+    finally:
+        tracemalloc.stop()

@@ -5,7 +5,7 @@ reasons. A false alarm costs a user the GPU, so every doubt favours the GPU.
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,8 +13,8 @@ import numpy as np
 
 from ortrocm.verification import ties
 from ortrocm.verification.sensitivity import Mark, Sensitivity
+from ortrocm.verification.tensors import Array, chunks, tensors_in
 
-Array = np.ndarray[Any, Any]
 Values = Mapping[str, Any]  # A feed, or an answer, by name.
 RunOnCpu = Callable[[Values], Values | None]  # None if the CPU gives no answer.
 
@@ -63,7 +63,6 @@ _LIMITS = {
     "bf16": _Limits(0.5, 0.5, 3e-7, 2e5, 6e4),
     "int8": _Limits(0.5, 0.5, 1e-2, 3.0, 6e4),  # One flipped quantisation step sets off many more.
 }
-_CHUNK = 1 << 18  # Elements that are widened to float64 at a time.
 _PADDED_ROWS = 16
 _FIRMER_NUDGE = 100  # times
 _BEHIND_A_JUMP = "behind a discontinuous operator"
@@ -220,7 +219,7 @@ class Rule:
     def _gap(self, gpu: list[Array], cpu: list[Array]) -> _Gap:
         error = norm = largest = 0.0
         odd = infinite = count = 0
-        for ours, theirs in _chunks(gpu, cpu):
+        for ours, theirs in zip(chunks(gpu), chunks(cpu), strict=True):
             if theirs.dtype.kind not in "fiub":  # Text is either equal or not.
                 ours, theirs = 1 + (ours != theirs), np.ones(theirs.shape)
             huge = self._limits.huge if _is_float(theirs) else math.inf
@@ -263,30 +262,14 @@ def _is_constant(feed: Values) -> bool:
     return bool(arrays) and all(array.item() in (0, 1) for array in arrays)
 
 
-def tensors_in(value: Any) -> list[Array]:
-    """The tensors in a value, which may also be a sequence, a map, or an optional that is empty."""
-    if isinstance(value, np.ndarray):
-        return [value]
-    if isinstance(value, dict):
-        return [np.array(list(value), object), np.array(list(value.values()))]
-    if isinstance(value, list) and all(isinstance(item, np.ndarray | dict) for item in value):
-        return [array for item in value for array in tensors_in(item)]
-    return [] if value is None else [np.asarray(value)]
-
-
-def _chunks(gpu: list[Array], cpu: list[Array]) -> Iterator[tuple[Array, Array]]:
-    for ours, theirs in zip(map(np.ravel, gpu), map(np.ravel, cpu), strict=True):
-        for start in range(0, theirs.size, _CHUNK):
-            yield ours[start : start + _CHUNK], theirs[start : start + _CHUNK]
-
-
 def _count_beyond(gpu: list[Array], cpu: list[Array], tolerance: Tolerance) -> int:
     def beyond(ours: Array, theirs: Array) -> Any:
         if theirs.dtype.kind not in "fiu":
             return ours != theirs
         return ~np.isclose(ours.astype(np.float64), theirs, *tolerance, equal_nan=True)
 
-    return sum(int(np.count_nonzero(beyond(*pair))) for pair in _chunks(gpu, cpu))
+    pairs = zip(chunks(gpu), chunks(cpu), strict=True)
+    return sum(int(np.count_nonzero(beyond(*pair))) for pair in pairs)
 
 
 def _form(arrays: list[Array]) -> str:

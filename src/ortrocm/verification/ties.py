@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from ortrocm.verification.tensors import Array, chunks
 
 _SAMPLES = 4096
 _ALIKE = 1e-4  # As a share of a number. It is far more than fp32's rounding.
@@ -31,15 +31,20 @@ def have_much_in_common(gpu: list[Array], cpu: list[Array]) -> bool:
     """Whether many of the smaller answer's numbers stand anywhere in the other."""
     if any(array.dtype.kind not in "fiub" for array in (*gpu, *cpu)):
         return True
-    fewer, more = sorted(map(_numbers, (gpu, cpu)), key=len)
-    if not len(fewer):
+    fewer, more = sorted((gpu, cpu), key=_count)
+    if not _count(fewer):
         return False
-    more.sort()
-    samples = fewer[:: len(fewer) // _SAMPLES + 1].astype(np.float64)
-    margin = _ALIKE * np.abs(samples) * (fewer.dtype.kind == "f")
-    found = more.searchsorted(samples + margin, "right") > more.searchsorted(samples - margin)
+    samples = _spread(np.concatenate([_spread(array) for array in fewer]))
+    margin = _ALIKE * np.abs(samples, dtype=np.float64) * (samples.dtype.kind == "f")
+    low, high, found = samples - margin, samples + margin, np.zeros(samples.shape, bool)
+    for ordered in map(np.sort, chunks(more)):
+        found |= ordered.searchsorted(high, "right") > ordered.searchsorted(low)
     return bool(found.mean() >= _MANY)
 
 
-def _numbers(arrays: list[Array]) -> Array:
-    return np.concatenate(arrays, axis=None) if arrays else np.empty(0)
+def _count(arrays: list[Array]) -> int:
+    return sum(array.size for array in arrays)
+
+
+def _spread(array: Array) -> Array:
+    return array.flat[:: array.size // _SAMPLES + 1]

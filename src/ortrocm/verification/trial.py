@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ortrocm.verification.rule import Values, Verdict, tensors_in
+from ortrocm.verification.rule import Values, Verdict
+from ortrocm.verification.tensors import tensors_in
 
 SUSPECTS_TO_CONDEMN = 3
 MOST_INPUTS = 6
