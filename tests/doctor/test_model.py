@@ -4,6 +4,7 @@ import os
 import time
 
 import numpy as np
+import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from ortrocm.doctor import cache, child
@@ -125,6 +126,14 @@ def test_a_log_without_placements_does_not_pass(monkeypatch):
     nodes, _, (finding,) = model_check.check("model.onnx")
     assert (nodes, finding.severity) == (None, "error")
     assert "logged no nodes" in finding.cause
+
+
+@pytest.mark.parametrize("heading", ["migraphx_parse_onnx_buffer: Error", "MIGraphX Error"])
+def test_a_crash_after_migraphxs_own_error_is_put_down_to_migraphx(heading, monkeypatch):
+    crash = child.Result(f"{heading}: no such operator\n", death="was killed by SIGSEGV")
+    monkeypatch.setattr(child, "call", lambda *_, **__: crash)
+    (finding,) = model_check.check("model.onnx").findings
+    assert "MIGraphX compiles small models here, but not this one" in finding.cause
 
 
 @builds("migraphx", "plugin")

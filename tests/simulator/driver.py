@@ -48,7 +48,7 @@ class Driver(ctypes.Structure):
         *_integers("late_streams search_error convolution_workspace handle_workspace"),
         *_integers("gpu_hang dxg_is_opt_in"),
         *_integers("compile_error compiler_crash run_error wrong_answers compiler_prints"),
-        *_integers("nan_answers load_error"),
+        *_integers("nan_answers load_error old_heading"),
         ("faulty_operator", ctypes.c_char * 64),
         *_integers("compiles loads"),
         *_integers("starts bytes_to_device bytes_to_host host_spills bad_frees"),

@@ -33,7 +33,9 @@ def failing(driver):
 
 @on_migraphx
 @host("radeon")
-def test_the_session_moves_with_migraphxs_own_reason(driver, capfd):
+@pytest.mark.parametrize("old_heading", [False, True])
+def test_the_session_moves_with_migraphxs_own_reason(old_heading, driver, capfd):
+    driver.old_heading = old_heading
     for action, model in failing(driver):
         with pytest.warns(CpuFallbackWarning) as caught:  # noqa: PT031
             session = InferenceSession(model)

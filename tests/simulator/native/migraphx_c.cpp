@@ -40,7 +40,10 @@ int attempt(Action action, const char* function = __builtin_FUNCTION()) {
     action();
     return 0;
   } catch (const std::exception& error) {
-    std::cerr << function << ": Error: " << error.what() << std::endl;
+    if (driver().old_heading)
+      std::cerr << "MIGraphX Error: " << error.what() << std::endl;
+    else
+      std::cerr << function << ": Error: " << error.what() << std::endl;
     return 4;
   }
 }

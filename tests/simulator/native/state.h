@@ -52,6 +52,7 @@ struct Driver {
   Number compiler_prints;  // it prints to stdout while it compiles
   Number nan_answers;      // the results that `wrong_answers` would spoil are NaN
   Number load_error;       // it cannot load a program that it has saved
+  Number old_heading;      // it prints a reason as older releases do
   char faulty_operator[64];
   // Seen by the driver.
   Number compiles, loads;  // of MIGraphX programs, whether or not they then fit
