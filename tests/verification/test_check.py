@@ -20,8 +20,9 @@ from ortrocm.loading import cpu_session
 from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.loading.request import Run
 from ortrocm.memory import host as host_memory
+from ortrocm.model import files
 from ortrocm.model.feeds import make_feed
-from ortrocm.verification import judge, trial
+from ortrocm.verification import judge
 from ortrocm.verification.check import Reshaped
 from tests.support import CPU, MIGRAPHX, ROCM, builds, host, in_threads
 
@@ -308,31 +309,6 @@ def test_the_check_is_bounded_in_host_memory(monkeypatch):
 
 @on_migraphx
 @host("radeon")
-@pytest.mark.parametrize("then", ["the same", "another", "one that tells nothing"])
-def test_a_suspect_program_moves_the_session_once_the_time_is_used_up(then, driver, monkeypatch):
-    feeds = {"the same": noise(), "another": noise(1)}
-    driver.wrong_answers = 50
-    session = InferenceSession(MODEL)
-    assert is_right(session, MODEL, noise())
-    monkeypatch.setattr(judge, "ALLOWANCE", -1000)
-    with pytest.warns(CpuFallbackWarning, match="answers wrongly.*: the output 'y' is off by"):
-        assert is_right(session, MODEL, feeds.get(then, {"x": np.ones((4, 8), np.float32)}))
-
-
-@on_migraphx
-@host("radeon")
-def test_an_agreement_clears_a_suspect_program_even_once_the_time_is_used_up(driver, monkeypatch):
-    driver.wrong_answers, session = 50, InferenceSession(MODEL)
-    assert is_right(session, MODEL, noise())
-    monkeypatch.setattr(judge, "ALLOWANCE", -1000)
-    driver.wrong_answers = 0
-    assert is_right(session, MODEL, noise(1))
-    assert session.plan.provider == MIGRAPHX
-    assert not any(word in str(session.plan) for word in ("suspect", "not checked"))
-
-
-@on_migraphx
-@host("radeon")
 def test_the_cpu_session_writes_no_file_and_goes_when_idle(monkeypatch, tmp_path):
     monkeypatch.setattr(cpu_session, "TRIM_AFTER", 0.2)
     options = onnxruntime.SessionOptions()
@@ -406,48 +382,61 @@ def test_an_input_that_is_known_to_get_another_answer_gets_the_cpus_again(driver
     assert [is_right(named, MODEL, ones) for _ in range(2)] == [True, False]  # As on stock.
 
 
-@on_migraphx
-@host("radeon")
-def test_inputs_that_tell_nothing_do_not_clear_a_suspect_program(driver):
-    driver.wrong_answers, session = 50, InferenceSession(MODEL)
-    levels = [{"x": np.full((4, 8), level, np.float32)} for level in range(8)]
-    with pytest.warns(CpuFallbackWarning, match="on 3 inputs"):
-        assert all(is_right(session, MODEL, x) for x in (noise(0), *levels, noise(1), noise(2)))
+def bfloat16():
+    value = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(np.uint16([1, 2]), 16)
+    return helper.make_tensor_value_info("odd", TensorProto.BFLOAT16, [2]), value
+
+
+def sequence():
+    split = InferenceSession(
+        graph_of([node("SplitToSequence", ["x"], ["y"])], noise()), None, [CPU]
+    )
+    feed = {"x": onnxruntime.OrtValue.ortvalue_from_numpy(noise()["x"])}
+    (value,) = split.run_with_ort_values(None, feed)
+    return helper.make_tensor_sequence_value_info("odd", TensorProto.FLOAT, None), value
 
 
 @on_migraphx
 @host("radeon")
-def test_nor_do_repeats_of_such_an_input(driver):
-    driver.wrong_answers, session = 50, InferenceSession(MODEL)
-    assert is_right(session, MODEL, noise())
-    for _ in range(trial.MOST_REPEATS + 2):
-        session.run(None, {"x": np.zeros((4, 8), np.float32)})
-    assert is_right(session, MODEL, noise())
+@pytest.mark.parametrize("make", [bfloat16, sequence])
+def test_a_value_that_numpy_cannot_hold_leaves_the_others_to_be_checked(make, driver):
+    model, (declared, value) = onnx.load_from_string(MODEL), make()
+    model.graph.input.append(declared)
+    driver.wrong_answers, session = 50, InferenceSession(source := model.SerializeToString())
+    assert is_right(session, source, {**noise(), "odd": value})
+
+
+@builds("plugin")  # It leaves the sequence to the CPU.
+@host("radeon")
+def test_and_so_does_such_an_output(driver):
+    nodes = [node("MatMul", ["x", "w"], ["y"]), node("SplitToSequence", ["y"], ["rows"])]
+    model = graph_of(nodes, noise(), ("y", "rows"), w=noise(rows=8)["x"])
+    driver.wrong_answers, session = 50, InferenceSession(model)
+    feed = {"x": onnxruntime.OrtValue.ortvalue_from_numpy(noise()["x"])}
+    answer = session.run_with_ort_values(None, feed)[0].numpy()
+    np.testing.assert_allclose(answer, on_cpu(model, noise())[0], atol=1e-4)
 
 
 @on_migraphx
 @host("radeon")
-def test_a_suspect_program_is_an_error_once_the_cpu_cannot_load_the_model(driver, path):
+def test_a_sparse_input_is_not_taken_for_the_warm_up_on_zeros(driver):
+    feed = {"x": np.zeros((1, 30_000), np.float32)}
+    model = graph_of([node("MatMul", ["x", "w"], ["y"])], feed, w=noise(rows=30_000)["x"])
+    session = InferenceSession(model)
+    session.run(None, feed)
+    driver.wrong_answers, feed["x"][0, 1] = 50, 1  # As a fault that zeros hide.
+    assert is_right(session, model, feed)
+
+
+@on_migraphx
+@host("radeon")
+def test_a_changed_file_is_not_read_again_for_each_run(driver, path, monkeypatch):
     driver.wrong_answers, session = 50, InferenceSession(path)
-    assert is_right(session, MODEL, noise())
+    session.run(None, ones := {"x": np.ones((4, 8), np.float32)})
     session._lifecycle.owner.cpu.drop()  # As after an idle time.
-    path.write_bytes(layers(sinh_at=1))
-    with pytest.raises(ProviderError, match=r"(?s)answers wrongly.*a model\.onnx has changed"):
-        session.run(None, noise())
-
-
-@builds("plugin")  # It leaves the random operator to the CPU.
-@host("radeon")
-def test_a_suspect_answer_moves_a_model_that_can_be_checked_only_once(driver):
-    feed, weights = {"x": np.arange(32).reshape(4, 8)}, noise(rows=8)["x"]
-    nodes = [
-        node("Cast", ["x"], ["t"], to=TensorProto.FLOAT),
-        node("MatMul", ["t", "w"], ["y"]),
-        node("RandomNormalLike", ["y"], ["r"], seed=1.0),
-    ]
-    model = graph_of(nodes, feed, ("y", "r"), w=weights)
-    driver.wrong_answers = 50
-    session, stock = InferenceSession(model), InferenceSession(model, providers=[CPU])
-    with pytest.warns(CpuFallbackWarning, match="answers wrongly"):
-        answers = [session.run(None, feed) for _ in range(3)]
-    np.testing.assert_allclose(answers, [stock.run(None, feed) for _ in range(3)], atol=1e-4)
+    path.write_bytes(MODEL[::-1])
+    readings, reading = [], files.Reading
+    monkeypatch.setattr(files, "Reading", lambda paths: readings.append(paths) or reading(paths))
+    for _ in range(20):
+        session.run(None, ones)
+    assert len(readings) <= 2  # By its path, and by its descriptor.

@@ -215,3 +215,55 @@ def test_numbers_in_common_are_sought_without_a_copy_of_the_answer(shift, expect
         assert tracemalloc.get_traced_memory()[1] < cpu.nbytes / 4
     finally:
         tracemalloc.stop()
+
+
+def test_each_tensor_of_a_sequence_counts_by_its_size():
+    large, small = np.arange(1.0, 1e6), 1e8 + np.arange(4000.0)
+    assert not ties.have_much_in_common([large, small], [-large, small])
+
+
+@pytest.mark.parametrize(
+    "feed",
+    [
+        {"x": noise()["x"], "z": noise(1)["x"].astype(np.float16)},
+        {"x": IDS["x"], "z": np.zeros((3, 4), np.float32)},
+        {"x": IDS["x"], "z": np.float32([[0, 0, 0, -1e9]])},
+    ],
+    ids=["two precisions", "a state of zeros", "a mask"],
+)
+def test_a_second_input_excuses_no_error(feed):
+    casts = [node("Cast", [name], [2 * name], to=TensorProto.FLOAT) for name in feed]
+    model = graph_of(
+        [*casts, node("Add", ["xx", "zz"], ["t"]), node("Softmax", ["t"], ["y"])], feed
+    )
+    assert verdict(model, feed, lambda y: y * 6) is Verdict.SUSPECT
+
+
+def test_an_infinite_mask_excuses_only_a_few_nans():
+    mask = np.float32([0] * 7 + [-np.inf])
+    model = graph_of([node("Add", ["x", "mask"], ["y"])], noise(), mask=mask)
+    assert verdict(model, noise(), first_is(np.nan)) is Verdict.UNCLEAR
+    assert verdict(model, noise(), lambda y: y * np.nan) is Verdict.SUSPECT
+
+
+def test_a_maps_keys_do_not_outweigh_its_values():
+    feed = {"x": noise(rows=125)["x"].reshape(1, 1000)}
+    labelled = node("ZipMap", ["t"], ["y"], domain="ai.onnx.ml", classlabels_int64s=range(1000))
+    model = graph_of([node("Softmax", ["x"], ["t"]), labelled], feed)
+    assert verdict(model, feed, lambda y: y) is Verdict.AGREES
+    assert verdict(model, feed, lambda y: [dict.fromkeys(y[0], 0.0)]) is Verdict.SUSPECT
+
+
+def test_whole_numbers_are_compared_to_the_last_bit():
+    feed = {"x": np.int64([[2**60 + 1, 2**61 + 7]])}
+    model = graph_of([node("Identity", ["x"], ["y"])], feed)
+    assert verdict(model, feed, lambda y: y.astype(float).astype(np.int64)) is Verdict.SUSPECT
+
+
+@pytest.mark.parametrize(("last", "expected"), [("Flatten", "UNCLEAR"), ("Sinh", "SUSPECT")])
+def test_any_saturated_score_may_win(last, expected):
+    """The CPU's Tanh gives 1 for both 9 and 10, and NumPy's does not."""
+    feed = {"x": np.float32([[0, 9, 10]] if last == "Flatten" else [[0, 1, 0.5]])}
+    nodes = [node("Tanh", ["x"], ["s"]), node(last, ["s"], ["t"])]
+    model = graph_of([*nodes, node("ArgMax", ["t"], ["y"], axis=1)], feed)
+    assert verdict(model, feed, lambda y: y + 1) is Verdict[expected]

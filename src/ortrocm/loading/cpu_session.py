@@ -96,6 +96,7 @@ class CpuSession:
 
     def hand_over(self) -> LoadedModel:
         """The model, for a session that moves to the CPU. Freeing it leaves this one as it is."""
+        self._recipe.source.forget_changes()
         return LoadedModel(copy.copy(self._loaded().stock), files=self._files)
 
     def drop(self) -> None:

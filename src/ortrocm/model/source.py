@@ -113,7 +113,6 @@ class ModelSource:
 
         Raises ModelChanged, at the latest as the block ends, unless it was the first content.
         """
-        self.forget_changes()
         if reason := self.obstacle():
             raise ModelChanged(reason)
         model: str | bytes

@@ -22,6 +22,7 @@ class SameModel:
 
     def session(self, **keywords: Any) -> InferenceSession:
         """Raises ModelChanged if the same weights cannot be had."""
+        self._source.forget_changes()
         with contextlib.ExitStack() as on_failure:
             with self._source.again() as (model, copy):
                 session = InferenceSession(model, self._options, **keywords)

@@ -23,9 +23,10 @@ from ortrocm.loading.runs import run_feed
 from ortrocm.model.feeds import is_made_up
 from ortrocm.shapes.chunks import PaddingFailed
 from ortrocm.verification.failure import GpuFailure, how_to_look, migraphx_failure, provider_failure
-from ortrocm.verification.judge import Judge, Judgement, as_scalars, plain
+from ortrocm.verification.judge import Judge, Judgement, as_scalars
 from ortrocm.verification.rule import Verdict
-from ortrocm.verification.trial import SUSPECTS_TO_CONDEMN, Trial, fingerprint
+from ortrocm.verification.tensors import plain
+from ortrocm.verification.trial import SUSPECTS_TO_CONDEMN, Program, Trial, fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,7 @@ class AnswerCheck:
         self._settled: dict[Key, tuple[int, ...]] = {}
         self._trials: dict[Key, Trial] = {}
         self._suspects: set[int] = set()  # Inputs, since the last agreement of any program.
+        self._suspicions: dict[Program, str] = {}  # What was last amiss, if anything ever was.
         self._notes: dict[object, str] = {}
         self._checking = threading.RLock()
         self._answered = False
@@ -94,7 +96,9 @@ class AnswerCheck:
             outputs, passes = outputs
             outputs = reshaped.cut_back(outputs) if reshaped else outputs
             if passes:
-                outputs = self._first_answer(key, passes, run, outputs)
+                outputs = self._first_answer(
+                    key, frozenset(on_gpu.shapes.items()), passes, run, outputs
+                )
         elif scalars or reshaped:
             outputs = as_scalars(reshaped.cut_back(outputs) if reshaped else outputs, scalars)
         self._answered = True
@@ -138,7 +142,9 @@ class AnswerCheck:
             return outputs, None
         return outputs, model.programs.passes() if model.programs else Passes()
 
-    def _first_answer(self, key: Key, passes: Passes, run: Run, outputs: Any) -> Any:
+    def _first_answer(
+        self, key: Key, program: Program, passes: Passes, run: Run, outputs: Any
+    ) -> Any:
         declared = self._judge.declared_scalars(run, outputs) if self._mends_scalars else ()
         outputs = as_scalars(outputs, declared)
         subject = key, self._mends_scalars, declared
@@ -146,7 +152,7 @@ class AnswerCheck:
             self._settled[key] = declared
             return outputs
         trial = self._trials.setdefault(
-            key, Trial(declared, functools.partial(passes.add, subject))
+            key, Trial(program, declared, functools.partial(passes.add, subject))
         )
         # Inputs on the GPU are not compared, so they must not be downloaded.
         on_host = run.feed if run.is_on_the_host else {}
@@ -158,7 +164,9 @@ class AnswerCheck:
                 if key not in self._settled and (answer := self._check(key, seen, run, outputs)):
                     return answer
         elif trial.is_fruitless:
-            self._settle(key)
+            with self._turn():  # Another thread may be about to find it suspect.
+                if trial.is_fruitless:
+                    self._settle(key)
         elif self._unasked and trial.verdicts[seen] is Verdict.UNCLEAR and not self._has_diverged():
             with contextlib.suppress(CpuUnavailable):  # The two are known to differ on this input.
                 self._cpu.check_room()
@@ -168,7 +176,7 @@ class AnswerCheck:
     def _check(self, key: Key, seen: int, run: Run, outputs: Any) -> Any:
         """The CPU's answer, if the caller is to have that."""
         trial, shapes = self._trials[key], format_shapes(tuple(run.shapes.items())) or "no input"
-        was_suspect = trial.suspects > 0
+        was_suspect = trial.program in self._suspicions
         try:
             if self._has_diverged():
                 raise CpuUnavailable("the model keeps state, so only its first answer can be")
@@ -181,7 +189,7 @@ class AnswerCheck:
             return None
         if key[-1:] == (_PADDED,) and judgement.verdict >= Verdict.SUSPECT:
             raise PaddingFailed(judgement.reason)  # Only the exact shape can condemn the GPU.
-        verdict = trial.verdicts[seen] = judgement.verdict
+        trial.record(seen, verdict := judgement.verdict)
         self._answered |= verdict is not Verdict.WRONG
         log.debug("The check of %s for %s: %s", self._recipe.source.label, shapes, verdict.name)
         if self._mends_scalars and judgement.scalars:
@@ -193,12 +201,12 @@ class AnswerCheck:
             self._notes.pop(key, None)
             if trial.store_pass and not is_made_up(run.feed):
                 trial.store_pass()
-        elif verdict < Verdict.SUSPECT:
-            self._notes[key] = f"cannot judge {shapes}, since {judgement.reason}"
-        else:
+        elif verdict >= Verdict.SUSPECT:
             self._notes[key] = f"suspect for {shapes}, so the CPU's was given: {judgement.reason}"
             self._suspects.add(seen)
-            trial.suspicion = judgement.reason
+            self._suspicions[trial.program] = judgement.reason
+        elif not trial.suspects:
+            self._notes[key] = f"cannot judge {shapes}, since {judgement.reason}"
         if self._is_to_be_condemned(trial, judgement, was_suspect):
             self._condemn(trial, run, judgement.answer)
         if verdict is Verdict.AGREES or trial.is_fruitless:
@@ -220,7 +228,8 @@ class AnswerCheck:
     def _condemn(self, trial: Trial, run: Run, answer: Any) -> NoReturn:
         suspects = 1 if Verdict.WRONG in trial.verdicts.values() else self._count_suspects(trial)
         count = f" on {suspects} inputs" if suspects > 1 else ""
-        reason = f"{self._recipe.managed[0].name} answers wrongly{count}: {trial.suspicion}"
+        provider, suspicion = self._recipe.managed[0].name, self._suspicions[trial.program]
+        reason = f"{provider} answers wrongly{count}: {suspicion}"
         trial.condemned = self._explained(reason, run)
         raise GpuFailure(trial.condemned, answer)
 

@@ -17,10 +17,10 @@ from ortrocm.loading.recipe import Recipe
 from ortrocm.loading.request import Run
 from ortrocm.model.graph import read_graph_of
 from ortrocm.model.source import ModelChanged
-from ortrocm.ort.private import NativeValue, native_value
 from ortrocm.providers.precision import coarsest_precision
 from ortrocm.verification.rule import Rule, Values, Verdict
 from ortrocm.verification.sensitivity import Mark, trace
+from ortrocm.verification.tensors import plain
 
 LONGEST_RUN = 20.0  # Seconds, for one run on the CPU.
 ALLOWANCE = 60.0  # Seconds, for all of a session's checks, on top of as long as it has compiled.
@@ -77,7 +77,7 @@ class Judge:
         """
         if not run.is_on_the_host:
             return Judgement(Verdict.UNTELLING, "its inputs are on the GPU")
-        if run.options is not None and self._takes_adapters:
+        if run.options is not None and self._takes_adapters and not owed:
             return Judgement(Verdict.UNTELLING, "its RunOptions may hold a LoRA adapter")
         start = time.monotonic()
         try:
@@ -118,10 +118,11 @@ class Judge:
             return dict(zip(names, values, strict=True))
 
         def again(feed: Values) -> Values | None:
+            # Another run would advance the state, which a move to the CPU must find as it is now.
+            session = CpuSession(self._recipe) if self.keeps_state else self._cpu
             with contextlib.suppress(Exception):
-                if not self.keeps_state:
-                    other = Run(LoadedModel.run, names, feed, run.options)
-                    return by_name(self._cpu.run_within(LONGEST_RUN, other))
+                other = Run(LoadedModel.run, names, feed, run.options)
+                return by_name(session.run_within(LONGEST_RUN, other))
             return None
 
         feed = {name: plain(value) for name, value in run.feed.items()}
@@ -150,18 +151,11 @@ class Judge:
         return set()
 
 
-def plain(value: Any) -> Any:
-    """An OrtValue that is a tensor on the host becomes an array."""
-    native = native_value(value)
-    is_tensor = isinstance(native, NativeValue) and native.has_value() and native.is_tensor()
-    return native.numpy() if is_tensor and native.device_name().lower() == "cpu" else value
-
-
 def as_scalars(outputs: Sequence[Any], places: Sequence[int]) -> list[Any]:
     mended = list(outputs)
     for place in places:
-        if _is_boxed(value := mended[place]):
-            scalar = plain(value).reshape(()).copy()
+        if _is_boxed(value := mended[place]) and isinstance(array := plain(value), np.ndarray):
+            scalar = array.reshape(()).copy()
             is_array = isinstance(value, np.ndarray)
             mended[place] = scalar if is_array else onnxruntime.OrtValue.ortvalue_from_numpy(scalar)
     return mended

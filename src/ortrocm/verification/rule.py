@@ -13,7 +13,7 @@ import numpy as np
 
 from ortrocm.verification import ties
 from ortrocm.verification.sensitivity import Mark, Sensitivity
-from ortrocm.verification.tensors import Array, chunks, tensors_in
+from ortrocm.verification.tensors import Array, chunks, is_numeric, tensors_in
 
 Values = Mapping[str, Any]  # A feed, or an answer, by name.
 RunOnCpu = Callable[[Values], Values | None]  # None if the CPU gives no answer.
@@ -64,6 +64,7 @@ _LIMITS = {
     "int8": _Limits(0.5, 0.5, 1e-2, 3.0, 6e4),  # One flipped quantisation step sets off many more.
 }
 _PADDED_ROWS = 16
+_MASKED = -1e4  # BERT's additive mask; later ones are lower still.
 _FIRMER_NUDGE = 100  # times
 _BEHIND_A_JUMP = "behind a discontinuous operator"
 
@@ -73,6 +74,7 @@ class _Gap(NamedTuple):
     norm: float  # Of the CPU's answer. Neither norm counts its NaNs and huge numbers.
     largest: float
     odd: int  # How many elements disagree about being a NaN, or huge.
+    is_lost: bool  # Most of the CPU's ordinary numbers are NaN on the GPU.
 
 
 class Rule:
@@ -85,14 +87,11 @@ class Rule:
 
     def judge(self, feed: Values, gpu: Values, cpu: Values, run_on_cpu: RunOnCpu) -> list[Finding]:
         """One finding for each output. `run_on_cpu` is called only on a mismatch."""
-        # A nudge must be at least the last bit of its input's type.
-        nudges = {
-            name: max(self._limits.nudge, float(np.finfo(value.dtype).eps))
-            for name, value in feed.items()
-            if _is_float(value)
-        }
-        again = functools.cache(lambda times: run_on_cpu(_nudged(feed, nudges, times)))
-        shaken = functools.cache(lambda share: run_on_cpu(ties.shaken(feed, nudges, share)))
+        nudged = _to_nudge(feed)
+        # A nudge must be at least the last bit of each input's type.
+        nudge = max([self._limits.nudge, *(float(np.finfo(feed[n].dtype).eps) for n in nudged)])
+        again = functools.cache(lambda times: run_on_cpu(_nudged(feed, nudged, times * nudge)))
+        shaken = functools.cache(lambda share: run_on_cpu(ties.shaken(feed, nudged, share)))
         constant, findings = _is_constant(feed), []
         with np.errstate(all="ignore"):
             for name in cpu:
@@ -100,10 +99,10 @@ class Rule:
                 if not (finding := self._by_form(name, ours, theirs)):
                     gap = self._gap(ours, theirs)
                     finding = self._by_values(name, ours, theirs, gap, constant)
-                    if finding.verdict is Verdict.SUSPECT and nudges:
-                        gain = self._limits.gain * self._limits.nudge / min(nudges.values())
+                    if finding.verdict is Verdict.SUSPECT and nudged:
+                        gain = self._limits.gain * self._limits.nudge / nudge
                         finding = self._after_second_run(finding, theirs, gap, again, gain)
-                if finding.may_be_a_tie and nudges and not constant:
+                if finding.may_be_a_tie and nudged and not constant:
                     finding = self._after_seeking_a_tie(finding, ours, theirs, shaken)
                 findings.append(finding)
         return findings
@@ -132,6 +131,8 @@ class Rule:
         mark, allowed = self.mark(name), self._limits.error
         if Mark.CHANCE in mark:
             return found(Verdict.UNTELLING, "depends on a random operator")
+        if not cpu:
+            return found(Verdict.UNTELLING, "has no tensor that NumPy can hold")
 
         differs = f"is off by {share:.1%} of its norm" if gap.norm else "is not all zeros"
         differs = differs if math.isfinite(gap.error) else "has NaN or infinity on the GPU alone"
@@ -140,7 +141,7 @@ class Rule:
                 return found(Verdict.AGREES)
             count = sum(array.size for array in cpu)
             differs = f"has {beyond:,} of {count:,} elements beyond the tolerance"
-        elif self._is_exact(name) and not any(map(_is_float, cpu)) and gap.error:
+        elif self._is_exact(name) and _differ_in_whole_numbers(gpu, cpu):
             differs = "has other whole numbers"
         elif gap.error <= allowed * gap.norm and not gap.odd:
             if constant:
@@ -154,7 +155,7 @@ class Rule:
             return found(Verdict.UNCLEAR, f"{differs}, but the input is constant")
         elif not gap.norm or gap.error <= self._limits.floor:
             return found(Verdict.UNCLEAR, f"{differs}, but is too near to zero to tell")
-        elif math.isnan(gap.error) and not all(np.isfinite(a).all() for a in cpu if _is_float(a)):
+        elif math.isnan(gap.error) and not gap.is_lost and not all(map(_is_finite, chunks(cpu))):
             return found(Verdict.UNCLEAR, f"{differs}, but overflows on the CPU too")
         if Mark.JUMP in mark and not math.isnan(gap.error):
             return found(Verdict.UNCLEAR, f"{differs}, {_BEHIND_A_JUMP}", may_be_a_tie=True)
@@ -206,6 +207,8 @@ class Rule:
 
         if self._tolerance or self.sensitivity.precision != "fp32":
             return finding
+        if self.sensitivity.ranks_saturated_scores and not any(map(_is_float, cpu)):
+            return finding  # An index alone shows neither sign of such a tie.
         share = self._limits.gain * self._limits.nudge  # As far as honest rounding may reach.
         if ties.have_much_in_common(gpu, cpu) or not (stands(share) and stands(-share)):
             return finding
@@ -218,9 +221,12 @@ class Rule:
 
     def _gap(self, gpu: list[Array], cpu: list[Array]) -> _Gap:
         error = norm = largest = 0.0
-        odd = infinite = count = 0
+        odd = infinite = count = nans = ordinaries = 0
+        has_numbers = any(map(is_numeric, cpu))
         for ours, theirs in zip(chunks(gpu), chunks(cpu), strict=True):
-            if theirs.dtype.kind not in "fiub":  # Text is either equal or not.
+            if not is_numeric(theirs):  # Text is either equal or not.
+                if has_numbers and (ours == theirs).all():
+                    continue  # A map's keys would outweigh its values.
                 ours, theirs = 1 + (ours != theirs), np.ones(theirs.shape)
             huge = self._limits.huge if _is_float(theirs) else math.inf
             ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
@@ -232,26 +238,43 @@ class Rule:
             odd += int(np.count_nonzero(np.where(ordinary, overflowed, ~alike)))
             infinite += int(np.count_nonzero(ordinary & overflowed))
             count += theirs.size
+            nans += int(np.count_nonzero(ordinary & np.isnan(ours)))
+            ordinaries += int(np.count_nonzero(ordinary))
             difference = np.abs(ours - theirs)[ordinary & ~overflowed]
             error += float(np.square(difference).sum())
             norm += float(np.square(theirs[ordinary]).sum())
             largest = float(difference.max(initial=largest))
         if infinite > count / 2:
             error = largest = math.inf
-        return _Gap(math.sqrt(error), math.sqrt(norm), largest, odd)
+        return _Gap(math.sqrt(error), math.sqrt(norm), largest, odd, nans > ordinaries / 2)
 
 
-def _nudged(feed: Values, shares: Mapping[str, float], times: int) -> Values:
+def _to_nudge(feed: Values) -> list[str]:
+    """A mask or a state of zeros swallows a nudge, so it is left alone beside any other input."""
+    floats = [name for name, value in feed.items() if _is_float(value)]
+    masks = [name for name in floats if all(map(_is_mask, chunks([feed[name]])))]
+    return floats if len(masks) == len(feed) else [name for name in floats if name not in masks]
+
+
+def _is_mask(numbers: Array) -> bool:
+    return bool(((numbers == 0) | (numbers == 1) | (numbers <= _MASKED)).all())
+
+
+def _nudged(feed: Values, names: list[str], share: float) -> Values:
     generator, nudged = np.random.default_rng(0), dict(feed)
-    for name, share in shares.items():
+    for name in names:
         value = feed[name]
         noise = generator.standard_normal(value.shape, np.float32)
-        nudged[name] = np.asarray(value + value * (times * share * noise), value.dtype)
+        nudged[name] = np.asarray(value + value * (share * noise), value.dtype)
     return nudged
 
 
 def _is_float(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def _is_finite(array: Array) -> bool:
+    return not _is_float(array) or bool(np.isfinite(array).all())
 
 
 def _is_constant(feed: Values) -> bool:
@@ -260,6 +283,11 @@ def _is_constant(feed: Values) -> bool:
     if large := [array for array in arrays if array.size > 1]:
         return all((array == array.flat[0]).all() for array in large)
     return bool(arrays) and all(array.item() in (0, 1) for array in arrays)
+
+
+def _differ_in_whole_numbers(gpu: list[Array], cpu: list[Array]) -> bool:
+    """A norm would miss the low bits of an int64."""
+    return not any(map(_is_float, cpu)) and not all(map(np.array_equal, chunks(gpu), chunks(cpu)))
 
 
 def _count_beyond(gpu: list[Array], cpu: list[Array], tolerance: Tolerance) -> int:

@@ -43,6 +43,11 @@ _KEEP_WHOLE = (_JUMPS | _INNER_JUMPS) | _names("""
     Identity MatMulInteger Max Min Mul Neg Not Or Pad ReduceMax ReduceMin ReduceSum Relu Reshape
     ScatterElements ScatterND Slice Split Squeeze Sub Sum Tile Transpose Trilu Unsqueeze Where Xor
 """)
+# Each machine rounds these to exactly 1 from another point on, and the next keep such ties.
+_SATURATE = _names("Sigmoid Tanh")
+_KEEP_SCORES = _names("""
+    Concat Flatten Gather Identity ReduceMax Reshape Slice Split Squeeze Transpose Unsqueeze
+""")
 
 
 class Mark(enum.Flag):
@@ -63,6 +68,7 @@ class Sensitivity:
     operators: set[str] = field(default_factory=set)
     # The main graph's nodes at which a jump first follows rounding, by index.
     jumps: list[int] = field(default_factory=list)
+    ranks_saturated_scores: bool = False
 
 
 def trace(graph: Graph, precision: str = "fp32", *, exact_feed: bool = False) -> Sensitivity:
@@ -101,6 +107,7 @@ class _Tracer:
     def __init__(self, model: Graph, precision: str, exact_feed: bool) -> None:
         self.found = Sensitivity(precision)
         self._model, self._exact_feed = model, exact_feed
+        self._saturated: set[str] = set()  # The values that may hold saturated scores.
 
     def graph(self, graph: Graph, inherited: Mark) -> Mark:
         """Marks each value in the graph, and returns what its outputs depend on."""
@@ -114,6 +121,7 @@ class _Tracer:
             node = graph.nodes[index]
             before = _joined(marks.get(name, Mark.NOTHING) for name in node.inputs)
             mark = self._node(node, before)
+            self._follow_scores(node)
             if is_main and _jumps(node) and Mark.DATA | Mark.ROUNDING in before:
                 self.found.jumps.append(index)
             marks.update((name, mark) for name in node.outputs if name)
@@ -143,6 +151,13 @@ class _Tracer:
             mark |= Mark.FRACTION | Mark.ROUNDING
         inner_jump = kind in _INNER_JUMPS and Mark.DATA | Mark.ROUNDING in mark
         return mark | Mark.JUMP if inner_jump else mark
+
+    def _follow_scores(self, node: Node) -> None:
+        reads_scores = not self._saturated.isdisjoint(node.inputs)
+        if node.op_type in _SATURATE or (reads_scores and node.op_type in _KEEP_SCORES):
+            self._saturated.update(filter(None, node.outputs))
+        elif reads_scores and node.op_type in ("ArgMax", "ArgMin", "TopK"):
+            self.found.ranks_saturated_scores = True
 
     def _constant(self, value: object) -> Mark:
         if isinstance(value, float):

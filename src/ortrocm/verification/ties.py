@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ortrocm.verification.tensors import Array, chunks
+from ortrocm.verification.tensors import Array, chunks, is_numeric
 
 _SAMPLES = 4096
 _ALIKE = 1e-4  # As a share of a number. It is far more than fp32's rounding.
@@ -29,12 +29,15 @@ def shaken(feed: Mapping[str, Any], names: Iterable[str], share: float) -> dict[
 
 def have_much_in_common(gpu: list[Array], cpu: list[Array]) -> bool:
     """Whether many of the smaller answer's numbers stand anywhere in the other."""
-    if any(array.dtype.kind not in "fiub" for array in (*gpu, *cpu)):
+    if cpu and not any(map(is_numeric, cpu)):
         return True
+    gpu, cpu = list(filter(is_numeric, gpu)), list(filter(is_numeric, cpu))  # Not a map's keys.
     fewer, more = sorted((gpu, cpu), key=_count)
     if not _count(fewer):
         return False
-    samples = _spread(np.concatenate([_spread(array) for array in fewer]))
+    step = _count(fewer) // _SAMPLES + 1
+    samples = np.concatenate([array.flat[::step] for array in fewer])
+    samples = samples[:: len(samples) // _SAMPLES + 1]  # Even the smallest tensor has given one.
     margin = _ALIKE * np.abs(samples, dtype=np.float64) * (samples.dtype.kind == "f")
     low, high, found = samples - margin, samples + margin, np.zeros(samples.shape, bool)
     for ordered in map(np.sort, chunks(more)):
@@ -44,7 +47,3 @@ def have_much_in_common(gpu: list[Array], cpu: list[Array]) -> bool:
 
 def _count(arrays: list[Array]) -> int:
     return sum(array.size for array in arrays)
-
-
-def _spread(array: Array) -> Array:
-    return array.flat[:: array.size // _SAMPLES + 1]

@@ -1,28 +1,29 @@
 """One program's record, from its first answer until it is trusted or condemned."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
 
 from ortrocm.verification.rule import Values, Verdict
-from ortrocm.verification.tensors import tensors_in
+from ortrocm.verification.tensors import chunks, tensors_in
 
 SUSPECTS_TO_CONDEMN = 3
 MOST_INPUTS = 6
 # A program that only ever repeats inputs that tell nothing, as a benchmark does, is left in peace.
 MOST_REPEATS = 1000
-_SAMPLED = 251  # A prime, so that the samples do not all fall in one column.
+
+Program = frozenset[tuple[str, tuple[int, ...]]]  # The shape of each input, by its name.
 
 
 @dataclass
 class Trial:
+    """A program has one for each list of outputs, and each order of inputs, that is asked for."""
+
+    program: Program
     scalars: tuple[int, ...] = ()  # The places of the outputs that get a scalar's shape.
     store_pass: Callable[[], None] | None = None
     verdicts: dict[int, Verdict] = field(default_factory=dict)  # By each input's fingerprint.
     repeats: int = 0
-    suspicion: str = ""  # What was the matter with the latest answer that was suspect or wrong.
     condemned: str | None = None  # Why it is.
 
     def wants(self, fingerprint: int) -> bool:
@@ -31,9 +32,15 @@ class Trial:
         self.repeats += not wanted
         return wanted
 
+    def record(self, fingerprint: int, verdict: Verdict) -> None:
+        """A check that cannot judge does not clear an input that was suspect."""
+        is_vague = verdict in (Verdict.UNTELLING, Verdict.UNCLEAR)
+        if not (is_vague and self.verdicts.get(fingerprint) is Verdict.SUSPECT):
+            self.verdicts[fingerprint] = verdict
+
     @property
     def suspects(self) -> int:
-        return sum(verdict is Verdict.SUSPECT for verdict in self.verdicts.values())
+        return list(self.verdicts.values()).count(Verdict.SUSPECT)
 
     @property
     def is_fruitless(self) -> bool:
@@ -43,17 +50,9 @@ class Trial:
 
 
 def fingerprint(feed: Values) -> int:
-    """Of samples spread over each input, so that it costs the same for any size.
-
-    Inputs that differ in only a few elements may count as one, which favours the GPU.
-    """
-    tensors = (tensor for name in sorted(feed) for tensor in tensors_in(feed[name]))
-    return hash(tuple(map(_samples, tensors)))
-
-
-def _samples(tensor: Any) -> tuple[object, ...]:
-    step = max(tensor.size // _SAMPLED, 1) | 1
-    samples = tensor.flat[::step]
-    return tensor.shape, repr(
-        samples.tolist()
-    ) if samples.dtype == np.object_ else samples.tobytes()
+    """Of every element, since samples of a sparse input would match those of a warm-up on zeros."""
+    crc = 0
+    for chunk in chunks([tensor for name in sorted(feed) for tensor in tensors_in(feed[name])]):
+        content = ascii(chunk.tolist()).encode() if chunk.dtype == object else chunk.tobytes()
+        crc = zlib.crc32(content, crc)
+    return crc
