@@ -3,6 +3,7 @@
 import itertools
 import operator
 import random
+import time
 
 import numpy as np
 import pytest
@@ -66,6 +67,17 @@ def test_a_shape_that_never_changes_is_never_padded_and_needs_no_proof():
 
     assert [backend.shapes_run_for((3, 5)) for _ in range(3)] == [[(3, 5)]] * 3
     assert (backend.proofs, backend.padded_runs) == (0, 0)
+
+
+def test_a_compiles_time_is_not_taken_for_that_of_a_run(monkeypatch):
+    backend = Backend()
+    # Each new program takes 30 s, as its compile and its check would.
+    monkeypatch.setattr(time, "perf_counter", lambda: 30.0 * len(set(backend.ran)))
+
+    for feed in ((2, 5), (2, 6), (16, 6)):
+        backend.shapes_run_for(feed)
+
+    assert len(set(backend.ran)) == 2
 
 
 def test_later_feeds_use_the_first_program_or_one_from_the_ladder():
@@ -263,7 +275,7 @@ def test_a_batch_that_would_take_too_many_chunks_earns_its_program_at_once():
 
 def test_a_loaded_program_beats_a_tighter_one_until_that_has_cost_a_load():
     choice = Choice([ROWS, TOKENS])
-    for program in ((8, 128), (8, 512)):
+    for program in ((8, 128), (8, 512)) * 2:  # The first runs are not timed.
         choice.note_run(program, 1e-5 * program[0] * program[1])
 
     chosen = replay(choice, [(8, 100)] * 40, is_loaded=lambda program: program == (8, 512))
@@ -273,7 +285,7 @@ def test_a_loaded_program_beats_a_tighter_one_until_that_has_cost_a_load():
 
 def test_a_program_that_is_still_being_compiled_is_not_waited_for_if_another_will_do():
     choice = Choice([ROWS, TOKENS])
-    replay(choice, [(8, 512)])
+    replay(choice, [(8, 512)] * 2)
     loaded = lambda program: program == (8, 512)  # noqa: E731
 
     chosen = [choice.choose((8, 16), loaded, PRICES) for _ in range(3000)]

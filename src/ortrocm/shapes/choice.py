@@ -80,6 +80,7 @@ class Choice:
         self._largest: Program = (1,) * len(scales)
         self._climbed: set[Program] = set()  # The rungs that the ladder has given a program.
         self._misses: Counter[Program] = Counter()  # The feeds that wanted each other rung.
+        self._has_run: set[Program] = set()
         self._rate: float | None = None  # The fewest seconds that a unit of work has taken.
         self._lost: dict[Program, float] = {}  # The seconds lost because each was not loaded.
         self._tally: Counter[Program] = Counter()  # The feeds since a program was last earned.
@@ -113,9 +114,14 @@ class Choice:
         self._programs[program] = True
 
     def note_run(self, program: Program, seconds: float) -> None:
-        """A run may also have waited for something, so only the fastest counts."""
+        """A program's first run has waited for its compile or its check, and so does not count.
+
+        A later one may also have waited for something, so only the fastest does.
+        """
         self.note_compiled(program)
-        self._rate = min(self._rate or math.inf, seconds / math.prod(program))
+        if program in self._has_run:
+            self._rate = min(self._rate or math.inf, seconds / math.prod(program))
+        self._has_run.add(program)
 
     def note_failed(self, program: Program) -> None:
         """No feed is padded to it again, and no larger one is tried."""
