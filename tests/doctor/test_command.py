@@ -83,7 +83,19 @@ def test_a_log_gets_a_line_of_progress_now_and_then(monkeypatch, capsys):
 @host("radeon")
 def test_a_doctor_that_is_terminated_leaves_no_program_behind(tmp_path):
     (tmp_path / "model.onnx").write_bytes(chain())
-    command = [sys.executable, "-m", "ortrocm", "doctor", "--model", tmp_path / "model.onnx"]
+    (gate := tmp_path / "gate").touch()
+    # The model's compile never ends, so the doctor is still at work however late the signal is.
+    code = f"""if True:
+        import os, runpy
+        from ortrocm.doctor import model
+        check = model.check
+        def held(*arguments):
+            os.environ["SIMULATED_COMPILE_WAITS_FOR"] = {str(gate)!r}
+            return check(*arguments)
+        model.check = held
+        runpy.run_module("ortrocm", run_name="__main__")
+    """
+    command = [sys.executable, "-c", code, "doctor", "--model", tmp_path / "model.onnx"]
     with subprocess.Popen(command, env={**os.environ, "TMPDIR": str(tmp_path)}) as doctor:
         wait_for(lambda: list(tmp_path.glob("ortrocm-doctor-*/*")))
         doctor.terminate()

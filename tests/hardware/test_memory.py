@@ -121,13 +121,14 @@ def test_an_impossible_answer_is_a_failure(free, driver):
 @host("radeon")
 def test_the_probe_releases_the_gil(driver):
     ortrocm.memory_info()
-    driver.mem_info_delay_ms = 1000
+    driver.mem_info_delay_ms = 60_000
     calls = driver.calls_by_copy[0]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         probe = pool.submit(ortrocm.memory_info)
         while driver.calls_by_copy[0] < calls + 2:  # hipGetDevice, then hipMemGetInfo
             time.sleep(0.001)
         driver.mem_info_free = 123  # in time only if Python runs during the call
+        driver.mem_info_delay_ms = 0
         assert probe.result().free == 123
 
 

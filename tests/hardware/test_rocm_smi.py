@@ -67,8 +67,16 @@ def lock_held_by_a_stalled_process():
 @each_release("four_shuffled")
 @sanitized
 def test_many_queries_on_many_threads_are_right_and_leak_nothing(release):
+    def ask(device):
+        """If this machine stalls for longer than a query's patience, sysfs rightly answers."""
+        deadline = time.monotonic() + 30
+        while "no answer in" in str((info := ortrocm.memory_info(device)).notes):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return info.total, info.source
+
     def query(thread):
-        return {(i.total, i.source) for i in map(ortrocm.memory_info, [thread % 4] * 300)}
+        return set(map(ask, [thread % 4] * 300))
 
     in_threads(query, 4)
     before = open_descriptors()

@@ -25,6 +25,7 @@ from tests.runs import (
     run_bound,
     wait_until,
 )
+from tests.simulator.driver import HELD
 from tests.simulator.hosts import MIB
 from tests.support import AMD, CPU, amd_builds, builds, host, sanitized
 
@@ -69,13 +70,14 @@ def test_runs_that_overlap_a_refusal_are_right(operator, driver):
     model.graph.initializer.append(shift_matrix("shift", 1, COLUMNS))
     session = ortrocm.InferenceSession(model.SerializeToString())
     run(session, images(1))
-    driver.gpu.gemms, driver.gpu.gemm_us = 0, 300_000
+    driver.gpu.gemms, driver.gpu.gemm_us = 0, HELD
     inputs = [images(12, seed) for seed in range(3)]
     with concurrent.futures.ThreadPoolExecutor(3) as threads:
         futures = [threads.submit(run, session, x) for x in inputs]
         # All are in their MatMul, so the next allocation is for the first one's convolution.
         wait_until(lambda: driver.gpu.gemms >= 3)
         driver.failing_allocation, driver.failures_in_a_row = 1, WHILE_IT_LASTS
+        driver.gpu.gemm_us = 300_000
         wait_until(lambda: driver.failures_in_a_row < WHILE_IT_LASTS)
         concurrent.futures.wait(futures, timeout=0.1)  # for it to give up
         driver.failing_allocation = driver.gpu.gemm_us = 0

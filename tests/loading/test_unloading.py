@@ -28,6 +28,7 @@ from tests.runs import (
     run,
     wait_until,
 )
+from tests.simulator.driver import HELD
 from tests.simulator.hosts import GIB, MIB
 from tests.support import AMD, CPU, ROCM, amd_builds, builds, host, in_threads, sanitized
 
@@ -122,13 +123,14 @@ def test_an_idle_model_unloads_and_a_running_one_does_not(driver):
     kept.close()
 
     assert_shifted(run(session, x), x, 2)
-    driver.gpu.gemm_us, gemms = 1_000_000, driver.gpu.gemms
+    driver.gpu.gemm_us, gemms = HELD, driver.gpu.gemms
     runner = threading.Thread(target=run, args=(session, x))
     runner.start()
-    wait_until(lambda: session._lifecycle.owner.busy and session.loaded)
+    wait_until(lambda: driver.gpu.gemms > gemms)
     unloads = session._lifecycle.owner.record.unloads
     time.sleep(0.5)
-    assert session._lifecycle.owner.record.unloads == unloads or not session._lifecycle.owner.busy
+    assert session._lifecycle.owner.record.unloads == unloads
+    driver.gpu.gemm_us = 0
     runner.join()
     assert driver.gpu.gemms == gemms + 1
     eventually(lambda: driver.gpu.allocated == before)

@@ -193,9 +193,10 @@ def test_a_thousand_cycles_leak_nothing(driver, tmp_path, monkeypatch):
                 session.run(None, rows())
         return open_descriptors(), resident_bytes()
 
-    before, after = cycle(100), cycle(1000)
+    before, midway, after = cycle(100), cycle(500), cycle(500)
     assert (driver.gpu.allocated, driver.bad_frees, after[0]) == (0, 0, before[0])
-    assert after[1] - before[1] < 2 * MIB
+    # A leak shows in both halves. The heap may also take one step of 1 MiB, at any time.
+    assert min(midway[1] - before[1], after[1] - midway[1]) < MIB
 
 
 @amd_builds

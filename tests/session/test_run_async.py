@@ -8,6 +8,7 @@ import pytest
 import ortrocm
 from tests.differential.models import shifting
 from tests.runs import assert_shifted, numbers, options_with
+from tests.simulator.driver import HELD
 from tests.support import amd_builds, host
 
 pytestmark = [amd_builds, host("two_radeons"), pytest.mark.usefixtures("under_stress")]
@@ -57,11 +58,13 @@ def test_a_callback_may_wait_for_another_sessions_callback():
 
 def test_a_backlog_on_one_gpu_does_not_delay_another(driver):
     busy, other, replies = serving(0), serving(1), queue.SimpleQueue()
-    driver.gpu.gemm_us = 10_000
+    driver.gpu.gemm_us = HELD
     for _ in range(100):
         busy.run_async(None, FEED, replying_to(replies), "busy")
     other.run_async(None, FEED, replying_to(replies), "other")
-    assert [replies.get()[0] for _ in range(101)].index("other") < 40
+    assert replies.get()[0] == "other"
+    driver.gpu.gemm_us = 0
+    assert [replies.get()[0] for _ in range(100)] == ["busy"] * 100
 
 
 def test_replies_come_in_the_order_of_the_requests():

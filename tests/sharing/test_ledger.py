@@ -1,6 +1,7 @@
 """A ledger that is shared, damaged or out of reach."""
 
 import ctypes
+import errno
 import json
 import os
 import random
@@ -243,11 +244,18 @@ def test_a_booking_is_put_back_when_its_files_are_removed():
     def keep_the_gil(session):  # as a long compile does
         ctypes.PyDLL(None).sleep(200)
 
+    def remove_the_ledger():  # The claim may be back before its folder has gone.
+        try:
+            shutil.rmtree(ledger())
+        except OSError as error:
+            if error.errno != errno.ENOTEMPTY:
+                raise
+
     holder = Worker(memory_limit="12GiB", reserve=True, name="kept", afterwards=keep_the_gil)
     holder.outcome()
     before = current_claims(), current_models()
     assert [model.row.name for model in before[1]] == ["kept"]
-    for remove in (lambda: shutil.rmtree(ledger()), lambda: claim_files()[0].unlink()) * 2:
+    for remove in (remove_the_ledger, lambda: claim_files()[0].unlink()) * 2:
         remove()
         deadline = time.monotonic() + 60
         while (current_claims(), current_models()) != before:
@@ -258,7 +266,7 @@ def test_a_booking_is_put_back_when_its_files_are_removed():
     holder.kill()
 
     own = ortrocm.InferenceSession(chain(), memory_limit="12GiB", reserve=True)
-    shutil.rmtree(ledger())
+    remove_the_ledger()
     with pytest.raises(ortrocm.OutOfMemoryError, match="12 GiB reserved"):
         reserve()
     own.close()

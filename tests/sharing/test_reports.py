@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import ortrocm
+from ortrocm.loading import unloading
 from ortrocm.sizes import GIB, MIB, format_size
 from tests.models import chain, mebibytes
 from tests.sharing.test_recipes import samples
@@ -20,7 +21,8 @@ ODD = ":smile: [red]\x1b[2J\n\u6a21\u578b"
 
 @amd_builds
 @host("radeon", offline=True)
-def test_each_model_is_shown_by_name(driver, tmp_path):
+def test_each_model_is_shown_by_name(driver, tmp_path, monkeypatch):
+    monkeypatch.setattr(unloading, "TRIM_AFTER", 1000)  # A trim would change the figures.
     driver.skip_arithmetic, driver.handle_workspace = 1, 0
     neighbour = Worker(name="large", run=400)
     neighbour.outcome()

@@ -14,6 +14,9 @@ STATE_FILE = Path("/dev/simulator")
 # What rocBLAS 7.2 takes for each handle, except on gfx94x.
 HANDLE_WORKSPACE = 32 * 2**20
 
+# As `gemm_us`, this holds a GEMM until the test lowers it.
+HELD = 60_000_000
+
 
 def _integers(names):
     return [(name, ctypes.c_int64) for name in names.split()]

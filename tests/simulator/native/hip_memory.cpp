@@ -113,7 +113,7 @@ extern "C" {
 int hipMemGetInfo(size_t* free, size_t* total) {
   Device* device = runtime().device(current_ordinal());
   if (!device) return fail(kNoDevice);
-  if (int delay = driver().mem_info_delay_ms) usleep(delay * 1000);
+  if (driver().mem_info_delay_ms) sleep_for(driver().mem_info_delay_ms, 1000);
   if (driver().mem_info_error) return fail(driver().mem_info_error);
   if (in_forked_child()) return fail(kInvalidValue);
   HostLock lock;

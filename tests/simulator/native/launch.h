@@ -54,5 +54,5 @@ static void launch(void* stream, Kernel kernel) {
   }
   if (!gpu.gemm_us) return;
   std::lock_guard<std::mutex> lock(busy[node]);
-  usleep(gpu.gemm_us);
+  sleep_for(gpu.gemm_us, 1);
 }

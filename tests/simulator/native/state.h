@@ -5,7 +5,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <cstring>
 
@@ -71,6 +73,17 @@ static Driver& driver() {
     return static_cast<Driver*>(memory);
   }();
   return *state;
+}
+
+// Sleeps for a delay of the test's, in units of so many microseconds. The test can cut it short, so
+// it can hold a call for as long as it likes, however busy the machine is.
+[[maybe_unused]] static void sleep_for(const Number& delay, int64_t unit) {
+  using namespace std::chrono;
+  for (auto start = steady_clock::now();;) {
+    int64_t left = delay * unit - duration_cast<microseconds>(steady_clock::now() - start).count();
+    if (left <= 0) return;
+    usleep(std::min<int64_t>(left, 5000));
+  }
 }
 
 // A program that a compiling process hands over in memory is not a load from the disk.
