@@ -203,7 +203,10 @@ def test_the_gpu_may_run_another_feed_than_the_callers(cpu_runs):
     session, feed = InferenceSession(MODEL), noise(rows=3)
     longer = {"x": np.pad(feed["x"], ((0, 5), (0, 0)))}
     run, padded = (Run(LoadedModel.run, None, each, None) for each in (feed, longer))
-    reshaped, lifecycle = Reshaped(padded, lambda outputs: [outputs[0][:3]]), session._lifecycle
+    reshaped, lifecycle = (
+        Reshaped(padded, lambda outputs: [outputs[0][:3]], ("n",)),
+        session._lifecycle,
+    )
     for _ in range(2):
         answer = lifecycle.owner.steps.check.run(lifecycle.call, run, reshaped)
         np.testing.assert_allclose(answer[0], on_cpu(MODEL, feed)[0], atol=1e-5)

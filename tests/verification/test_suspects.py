@@ -116,14 +116,35 @@ def test_run_options_do_not_clear_a_suspect_input(driver):
 
 @on_migraphx
 @host("radeon")
-def test_nor_does_a_run_that_fails_on_the_cpu(driver, monkeypatch):
+def test_a_suspect_input_moves_the_session_if_its_next_check_fails(driver, monkeypatch):
     driver.wrong_answers, session = 50, InferenceSession(MODEL)
     assert is_right(session, MODEL, noise())
-    with monkeypatch.context() as patch:
-        patch.setattr(CpuSession, "run", lambda *_: 1 / 0)
-        session.run(None, noise())
+    monkeypatch.setattr(CpuSession, "run", lambda *_: 1 / 0)
+    with pytest.warns(CpuFallbackWarning, match="answers wrongly"):
+        assert is_right(session, MODEL, noise())
+
+
+@on_migraphx
+@host("radeon")
+def test_inputs_that_tell_nothing_do_not_clear_it_under_another_list_of_outputs(driver):
+    driver.wrong_answers, session = 50, InferenceSession(MODEL)
     assert is_right(session, MODEL, noise())
-    assert "suspect" in str(session.plan)
+    for level in range(trial.MOST_INPUTS):
+        session.run(["y"], {"x": np.full((4, 8), level, np.float32)})
+    assert is_right(session, MODEL, noise(), ["y"])
+
+
+@on_migraphx
+@host("radeon")
+def test_a_program_that_has_been_cleared_stays_so(driver, tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(MODEL)
+    driver.wrong_answers, session = 50, InferenceSession(path)
+    assert is_right(session, MODEL, noise())
+    driver.wrong_answers = 0
+    assert is_right(session, MODEL, noise(1))
+    session._lifecycle.owner.cpu.drop()  # As after an idle time.
+    path.write_bytes(layers(sinh_at=1))
+    assert is_right(session, MODEL, noise(2), ["y"])
 
 
 @on_migraphx

@@ -97,7 +97,9 @@ class CpuSession:
     def hand_over(self) -> LoadedModel:
         """The model, for a session that moves to the CPU. Freeing it leaves this one as it is."""
         self._recipe.source.forget_changes()
-        return LoadedModel(copy.copy(self._loaded().stock), files=self._files)
+        return LoadedModel(
+            copy.copy(self._loaded().stock), files=self._files, in_place_of_a_gpu=True
+        )
 
     def drop(self) -> None:
         """Runs in progress keep the model until they end."""
@@ -136,7 +138,7 @@ class CpuSession:
             raise CpuUnavailable(self._refusal) from error
         except Exception as error:
             raise CpuUnavailable(f"the CPU cannot load the model: {error}") from error
-        model = LoadedModel(stock, files=files)
+        model = LoadedModel(stock, files=files, in_place_of_a_gpu=True)
         if not self._closed:
             self._model, self._files, self._last_used = model, files, time.monotonic()
             self._look_in(TRIM_AFTER)

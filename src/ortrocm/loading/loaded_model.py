@@ -51,6 +51,7 @@ class LoadedModel:
         *,
         pooled: bool = False,
         trimmable_arena: bool = False,
+        in_place_of_a_gpu: bool = False,
         files: object = None,
         programs: Programs | None = None,
         weights_in_place: Callable[[], bool] | None = None,
@@ -58,6 +59,7 @@ class LoadedModel:
     ) -> None:
         self.stock, self.account, self.memory = stock, account, memory
         self.pooled, self._trimmable_arena = pooled, trimmable_arena
+        self.in_place_of_a_gpu = in_place_of_a_gpu  # so it gets RunOptions that are meant for one
         self._files = files  # a copy that it was loaded from
         self.programs = programs  # MIGraphX's, with those that are kept for other shapes
         self.weights_in_place = weights_in_place
@@ -83,6 +85,13 @@ class LoadedModel:
 
     def run_with_ort_values(self, output_names: Any, feed: Any, run_options: Any) -> Any:
         return Stock.run_with_ort_values(self.stock, output_names, feed, run_options)
+
+    def run_and_keep(self, output_names: Any, feed: Any, run_options: Any) -> Any:
+        """The run of warm(). It takes the place of `run`, and so has the model's turn."""
+        outputs = self.run(output_names, feed, run_options)
+        if self.programs:
+            self.programs.keep_warm()
+        return outputs
 
     def attributes(self) -> dict[str, Any]:
         """What ONNX Runtime's session keeps of its model, less all that keeps the model alive."""

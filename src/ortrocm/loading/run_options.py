@@ -15,11 +15,10 @@ _ATTRIBUTES = ("logid", "log_severity_level", "only_execute_path_to_fetches", "t
 
 @contextlib.contextmanager
 def shrinking_our_gpu(model: LoadedModel, options: Any, entries: dict[str, str]) -> Iterator[Any]:
-    """ONNX Runtime would refuse another GPU's number, and any number if the allocator is ours."""
-    assert model.account
+    """ONNX Runtime would refuse another GPU's number, and any on the CPU or with our allocator."""
     asked = entries.get(SHRINK, "").split(";")
     arenas = [arena for arena in asked if not arena.startswith("gpu")]
-    if arenas != asked and not model.pooled:
+    if arenas != asked and model.account and not model.pooled:
         arenas.append(f"gpu:{model.account.device.index}")
     if sorted(arenas) == sorted(asked):
         yield options
@@ -33,7 +32,8 @@ def shrinking_our_gpu(model: LoadedModel, options: Any, entries: dict[str, str])
             with _copy_of(options, {**entries, SHRINK: ";".join(arenas)}) as copy:
                 yield copy
     finally:
-        model.account.trim()
+        if model.account:
+            model.account.trim()
 
 
 @contextlib.contextmanager

@@ -60,7 +60,10 @@ def run(
 ) -> Any:
     """Calls `function(*arguments, run_options)`. Runs of one `variant` keep the same outputs."""
     if (memory := model.memory) is None:
-        return function(*arguments, run_options)
+        if run_options is None or not model.in_place_of_a_gpu:
+            return function(*arguments, run_options)
+        with shrinking_our_gpu(model, run_options, config_entries(run_options)) as options:
+            return function(*arguments, options)
     for step in model.before_run:
         step(by_name)
     shapes = list(by_name.values())

@@ -26,7 +26,6 @@ from ortrocm.loading.recipe import Recipe
 from ortrocm.loading.request import Run
 from ortrocm.ort import c_api
 from ortrocm.session import run_async
-from ortrocm.session.warming import run_and_keep
 from ortrocm.verification.check import AnswerCheck, Reshaped
 
 log = logging.getLogger(__name__)
@@ -92,7 +91,7 @@ class CompileGate:
                 if outputs is not None:
                     return outputs
             # warm() waits, but outside the provider, where it holds up no other run.
-            if run.method is not run_and_keep and (outputs := self._ask_the_cpu(owner, run)):
+            if not run.is_a_warm_up and (outputs := self._ask_the_cpu(owner, run)):
                 return outputs
             job = self._missing_job(owner, on_gpu)
         if job and (task := self._start(owner, job)):

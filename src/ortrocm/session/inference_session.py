@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar, cast
 
 from ortrocm.compiling.stats import CompileStats
@@ -150,6 +150,8 @@ class InferenceSession(Stock):  # type: ignore[misc]
         fetches: Any,
         fetch_devices: Any,
     ) -> None:
+        if steps := self._lifecycle.owner.steps:
+            steps.check.note_unchecked("run_with_ortvaluevector")
         arguments = (feed_names, feeds, fetch_names, fetches, fetch_devices)
         shapes = dict(zip(feed_names, map(runs.shape_of, feeds), strict=False))
         self._lifecycle.call(
@@ -212,7 +214,7 @@ class InferenceSession(Stock):  # type: ignore[misc]
             warming.feed_for(each, self._inputs_meta)
         for each in shapes or [{}]:
             feed, owner = warming.feed_for(each, self._inputs_meta), self._lifecycle.owner
-            self.__run(warming.run_and_keep, None, feed, None)
+            self.__run(LoadedModel.run_and_keep, None, feed, None)
             if padder := owner.steps and owner.steps.padder:
                 padder.note_compiled({name: value.shape for name, value in feed.items()})
 
@@ -336,6 +338,9 @@ class InferenceSession(Stock):  # type: ignore[misc]
         self.__dict__.update(owner.attributes, _sess=native_session.OWN)
 
     def __run(self, method: Any, output_names: Any, feed: Any, run_options: Any) -> Any:
+        # The run may be repeated. Most callers pass None or a list, and are spared the slow test.
+        if output_names is not None and type(output_names) is not list:
+            output_names = [*output_names] if isinstance(output_names, Iterator) else output_names
         lifecycle = self._lifecycle
         owner = lifecycle.owner
         try:

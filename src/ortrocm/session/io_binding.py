@@ -26,7 +26,7 @@ class Binding:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self.lifecycle, lifecycle.has_bound = lifecycle, True
         if steps := lifecycle.owner.steps:
-            steps.check.note_binding()
+            steps.check.note_unchecked("an IOBinding")
         self._model: LoadedModel | None = None
         self._native: Any = None
         self._answers: Any = None  # the outputs, for as long as it is bound to no model

@@ -18,7 +18,7 @@ from ortrocm.model.source import ModelChanged
 from ortrocm.ort import c_api, session_options
 from ortrocm.providers.options import is_on
 from ortrocm.shapes.choice import Prices
-from ortrocm.shapes.chunks import Chunk, Feed, PaddingFailed, Shapes
+from ortrocm.shapes.chunks import Chunk, Feed, PaddingDiffered, PaddingFailed, Shapes
 from ortrocm.shapes.padder import Padder
 from ortrocm.shapes.proof import Proof, prove
 from ortrocm.text import printable
@@ -108,6 +108,7 @@ class NextSteps:
     def __init__(self, owner: GpuOwner, call: Callable[..., Any], run: Callable[..., Any]) -> None:
         self.owner, self.call, self._run = owner, call, functools.partial(run, owner)
         self._has_cut = False  # While a program compiles, the CPU may answer every chunk.
+        self._has_differed = False
 
     def is_loaded(self, shapes: Shapes) -> bool:
         """For a model in several pieces, this goes by those that read the feed."""
@@ -129,7 +130,8 @@ class NextSteps:
         return Prices(compiling, spent.load_seconds / spent.loads if spent.loads else _USUAL.load)
 
     def run_exact(self, output_names: Any, feed: Feed, run_options: Any) -> Any:
-        return self._run(self.call, Run(LoadedModel.run, output_names, feed, run_options))
+        run = Run(LoadedModel.run, output_names, feed, run_options, is_doubted=self._has_differed)
+        return self._run(self.call, run)
 
     def run_chunk(self, chunk: Chunk, run_options: Any) -> Any:
         def cut(outputs: Any) -> Any:
@@ -141,7 +143,11 @@ class NextSteps:
             Run(LoadedModel.run, chunk.output_names, feed, run_options)
             for feed in (chunk.unpadded, chunk.padded())
         )
-        return self._run(call, unpadded, Reshaped(padded, cut))
+        try:
+            return self._run(call, unpadded, Reshaped(padded, cut, chunk.padded_axes))
+        except PaddingDiffered:
+            self._has_differed = True
+            raise
 
     def count_padded_run(self) -> None:
         if self._has_cut and (compiler := self.owner.compiler):

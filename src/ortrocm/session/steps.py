@@ -1,6 +1,6 @@
 """The steps of a run on MIGraphX, in their order: padder, compile gate, check of the answer."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from numpy import ndarray
@@ -44,8 +44,6 @@ class Steps:
                 raise
 
         self._steady = None
-        if isinstance(output_names, Iterator):
-            output_names = list(output_names)
         if self.padder and method is LoadedModel.run and self.padder.wants(feed):
             behind = padding.NextSteps(owner, call, self.run_behind_padder)
             return self.padder.run(behind, output_names, feed, run_options)

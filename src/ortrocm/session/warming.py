@@ -1,10 +1,9 @@
-"""InferenceSession.warm: a run on made-up inputs, whose programs are then kept."""
+"""The made-up inputs of InferenceSession.warm."""
 
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ortrocm.loading.loaded_model import LoadedModel
 from ortrocm.model.feeds import make_feed
 
 
@@ -19,14 +18,6 @@ def feed_for(shapes: Mapping[str, Sequence[int]], inputs: Sequence[Any]) -> dict
             )
     lists = {name: list(map(int, shape)) for name, shape in shapes.items()}
     return make_feed(lists, inputs, given_by="warm()")
-
-
-def run_and_keep(model: LoadedModel, output_names: Any, feed: Any, run_options: Any) -> Any:
-    """It takes the place of LoadedModel.run, and so has the model's turn."""
-    outputs = model.run(output_names, feed, run_options)
-    if model.programs:
-        model.programs.keep_warm()
-    return outputs
 
 
 def _is_size(value: Any) -> bool:

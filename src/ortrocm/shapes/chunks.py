@@ -20,6 +20,10 @@ class PaddingFailed(Exception):
     """A padded run gave no answer that can be used. The exact shape may still work."""
 
 
+class PaddingDiffered(PaddingFailed):
+    """The answer is not the CPU's. The fault may lie with the padding, or with the GPU."""
+
+
 class PaddingLeaked(PaddingFailed):
     """An output may hold a NaN from the padding. That lies with this feed, not with the program."""
 
@@ -79,6 +83,10 @@ class Chunk:
     sizes: Sizes  # Those of the unpadded feed.
     program: Sizes
     output_names: Sequence[str]
+
+    @property
+    def padded_axes(self) -> tuple[str, ...]:
+        return tuple(sorted(axis for axis, size in self.sizes.items() if size < self.program[axis]))
 
     def padded(self) -> dict[str, Array]:
         feed = dict(self.unpadded)

@@ -21,20 +21,16 @@ from ortrocm.loading.recipe import Recipe
 from ortrocm.loading.request import Method, Run
 from ortrocm.loading.runs import run_feed
 from ortrocm.model.feeds import is_made_up
-from ortrocm.shapes.chunks import PaddingFailed
+from ortrocm.shapes.chunks import PaddingDiffered
 from ortrocm.verification.failure import GpuFailure, how_to_look, migraphx_failure, provider_failure
 from ortrocm.verification.judge import Judge, Judgement, as_scalars
 from ortrocm.verification.rule import Verdict
 from ortrocm.verification.tensors import plain
-from ortrocm.verification.trial import SUSPECTS_TO_CONDEMN, Program, Trial, fingerprint
+from ortrocm.verification.trial import SUSPECTS_TO_CONDEMN, Key, Trial, fingerprint
 
 log = logging.getLogger(__name__)
 
 _NOTES_SHOWN = 3
-# It ends the key of a padded run: a program's first padded answer is checked apart from its first.
-_PADDED = "padded"
-
-Key = tuple[Any, ...]  # The outputs that are asked for, the inputs' names, and their shapes.
 
 
 @dataclass(frozen=True)
@@ -43,6 +39,7 @@ class Reshaped:
 
     run: Run
     cut_back: Callable[[Any], Any]
+    padded_axes: tuple[str, ...]
 
 
 class AnswerCheck:
@@ -71,7 +68,7 @@ class AnswerCheck:
         self._settled: dict[Key, tuple[int, ...]] = {}
         self._trials: dict[Key, Trial] = {}
         self._suspects: set[int] = set()  # Inputs, since the last agreement of any program.
-        self._suspicions: dict[Program, str] = {}  # What was last amiss, if anything ever was.
+        self._suspect_trials: dict[Key, Trial] = {}  # Each stays until it has an agreement.
         self._notes: dict[object, str] = {}
         self._checking = threading.RLock()
         self._answered = False
@@ -82,7 +79,10 @@ class AnswerCheck:
         `call` makes an attempt under a lease, as Lifecycle.call does.
         """
         on_gpu = reshaped.run if reshaped else run
-        key = _key(on_gpu) + (_PADDED,) * bool(reshaped)
+        # An answer that agrees unpadded, or padded along other axes, says nothing of this padding.
+        key = (*_key(on_gpu), "padded", *reshaped.padded_axes) if reshaped else _key(run)
+        if run.is_doubted and self._settled.pop(key, None) is not None:
+            self._trials.pop(key, None)
         scalars = self._settled.get(key) if self._tells_programs_apart else ()
         attempt = functools.partial(self._serve, run.method) if scalars is None else run.method
         shapes = list(on_gpu.shapes.values())
@@ -96,9 +96,8 @@ class AnswerCheck:
             outputs, passes = outputs
             outputs = reshaped.cut_back(outputs) if reshaped else outputs
             if passes:
-                outputs = self._first_answer(
-                    key, frozenset(on_gpu.shapes.items()), passes, run, outputs
-                )
+                fresh = Trial(key, on_gpu.shapes, is_padded=bool(reshaped))
+                outputs = self._first_answer(fresh, passes, run, outputs)
         elif scalars or reshaped:
             outputs = as_scalars(reshaped.cut_back(outputs) if reshaped else outputs, scalars)
         self._answered = True
@@ -132,8 +131,8 @@ class AnswerCheck:
         lines += [f"and so for {len(notes) - _NOTES_SHOWN} more"] * (len(notes) > _NOTES_SHOWN)
         return [f"answers: {line}" for line in lines]
 
-    def note_binding(self) -> None:
-        self._notes["binding"] = "not checked in runs through an IOBinding"
+    def note_unchecked(self, way: str) -> None:
+        self._notes[way] = f"not checked in runs through {way}"
 
     def _serve(self, method: Method, model: LoadedModel, *arguments: Any) -> tuple[Any, Any]:
         """Only during a run's own turn on the model is its program sure to be the current one."""
@@ -142,82 +141,98 @@ class AnswerCheck:
             return outputs, None
         return outputs, model.programs.passes() if model.programs else Passes()
 
-    def _first_answer(
-        self, key: Key, program: Program, passes: Passes, run: Run, outputs: Any
-    ) -> Any:
+    def _first_answer(self, fresh: Trial, passes: Passes, run: Run, outputs: Any) -> Any:
+        """`fresh` becomes the trial of such runs, unless they have one already."""
+        key = fresh.key
         declared = self._judge.declared_scalars(run, outputs) if self._mends_scalars else ()
         outputs = as_scalars(outputs, declared)
         subject = key, self._mends_scalars, declared
-        if self._off or (key not in self._trials and passes.has(subject)):
+        if self._off or (key not in self._trials and not run.is_doubted and passes.has(subject)):
             self._settled[key] = declared
             return outputs
-        trial = self._trials.setdefault(
-            key, Trial(program, declared, functools.partial(passes.add, subject))
-        )
+        fresh.scalars, fresh.store_pass = declared, functools.partial(passes.add, subject)
+        trial = self._trials.setdefault(key, fresh)
         # Inputs on the GPU are not compared, so they must not be downloaded.
         on_host = run.feed if run.is_on_the_host else {}
         seen = fingerprint({name: plain(value) for name, value in on_host.items()})
-        if trial.condemned or trial.wants(seen):
+        if trial.condemned or run.is_doubted or trial.wants(seen):
             with self._turn():
                 if trial.condemned:
                     raise GpuFailure(trial.condemned)
-                if key not in self._settled and (answer := self._check(key, seen, run, outputs)):
+                if key not in self._settled and (answer := self._check(trial, seen, run, outputs)):
                     return answer
-        elif trial.is_fruitless:
+        elif self._is_fruitless(trial):
             with self._turn():  # Another thread may be about to find it suspect.
-                if trial.is_fruitless:
-                    self._settle(key)
+                if self._is_fruitless(trial):
+                    self._settle(trial)
         elif self._unasked and trial.verdicts[seen] is Verdict.UNCLEAR and not self._has_diverged():
             with contextlib.suppress(CpuUnavailable):  # The two are known to differ on this input.
                 self._cpu.check_room()
                 return self._cpu.run(run)
         return as_scalars(outputs, self._settled.get(key, trial.scalars))
 
-    def _check(self, key: Key, seen: int, run: Run, outputs: Any) -> Any:
+    def _check(self, trial: Trial, seen: int, run: Run, outputs: Any) -> Any:
         """The CPU's answer, if the caller is to have that."""
-        trial, shapes = self._trials[key], format_shapes(tuple(run.shapes.items())) or "no input"
-        was_suspect = trial.program in self._suspicions
+        was_suspect = bool(self._suspicion(trial))
         try:
             if self._has_diverged():
                 raise CpuUnavailable("the model keeps state, so only its first answer can be")
-            judgement = self._judge.compare(run, outputs, owed=was_suspect)
+            judgement = self._judge.compare(run, outputs, owed=was_suspect or run.is_doubted)
         except CpuUnavailable as reason:
             if was_suspect:  # Nothing can clear it any more.
                 self._condemn(trial, run, None)
-            self._notes[key] = f"not checked for {shapes}, because {reason}"
-            self._settle(key)
+            self._notes[trial.key] = f"not checked for {_shapes(run)}, because {reason}"
+            self._settle(trial)
             return None
-        if key[-1:] == (_PADDED,) and judgement.verdict >= Verdict.SUSPECT:
-            raise PaddingFailed(judgement.reason)  # Only the exact shape can condemn the GPU.
-        trial.record(seen, verdict := judgement.verdict)
-        self._answered |= verdict is not Verdict.WRONG
+        if trial.is_padded and judgement.verdict >= Verdict.SUSPECT:
+            raise PaddingDiffered(judgement.reason)  # The exact shape shows whose fault it is.
+        self._record(trial, seen, run, judgement)
+        if self._is_to_be_condemned(trial, seen, judgement, was_suspect):
+            self._condemn(trial, run, judgement.answer)
+        if judgement.verdict is Verdict.AGREES or self._is_fruitless(trial):
+            self._settle(trial)
+        return judgement.answer if judgement.verdict >= Verdict.UNCLEAR else None
+
+    def _record(self, trial: Trial, seen: int, run: Run, judgement: Judgement) -> None:
+        key, shapes, verdict = trial.key, _shapes(run), judgement.verdict
         log.debug("The check of %s for %s: %s", self._recipe.source.label, shapes, verdict.name)
+        trial.record(seen, verdict)
+        self._answered |= verdict is not Verdict.WRONG
         if self._mends_scalars and judgement.scalars:
             # The model does not declare these, so a session that skipped the check would miss them.
             trial.scalars, trial.store_pass = trial.scalars + judgement.scalars, None
 
         if verdict is Verdict.AGREES:
             self._suspects.clear()
+            self._suspect_trials.pop(key, None)
             self._notes.pop(key, None)
             if trial.store_pass and not is_made_up(run.feed):
                 trial.store_pass()
         elif verdict >= Verdict.SUSPECT:
             self._notes[key] = f"suspect for {shapes}, so the CPU's was given: {judgement.reason}"
             self._suspects.add(seen)
-            self._suspicions[trial.program] = judgement.reason
+            trial.suspicion, self._suspect_trials[key] = judgement.reason, trial
         elif not trial.suspects:
             self._notes[key] = f"cannot judge {shapes}, since {judgement.reason}"
-        if self._is_to_be_condemned(trial, judgement, was_suspect):
-            self._condemn(trial, run, judgement.answer)
-        if verdict is Verdict.AGREES or trial.is_fruitless:
-            self._settle(key)
-        return judgement.answer if verdict >= Verdict.UNCLEAR else None
 
-    def _is_to_be_condemned(self, trial: Trial, judgement: Judgement, was_suspect: bool) -> bool:
+    def _suspicion(self, trial: Trial) -> str:
+        """Why its program is suspect, in this trial or in another, if it is."""
+        suspect = self._suspect_trials.copy().values()
+        return next((each.suspicion for each in suspect if each.program == trial.program), "")
+
+    def _is_fruitless(self, trial: Trial) -> bool:
+        """After a suspect answer, only an agreement clears a program."""
+        return trial.has_had_enough and not self._suspicion(trial)
+
+    def _is_to_be_condemned(
+        self, trial: Trial, seen: int, judgement: Judgement, was_suspect: bool
+    ) -> bool:
         """A suspect program is never trusted for want of further checks."""
         if judgement.verdict is Verdict.WRONG:
             return True
-        if judgement.verdict is Verdict.AGREES or judgement.answer is None or not trial.suspects:
+        if judgement.answer is None:  # The caller would get an answer that is known to be wrong.
+            return trial.verdicts[seen] is Verdict.SUSPECT
+        if judgement.verdict is Verdict.AGREES or not self._suspicion(trial):
             return False
         is_last_check = self._has_diverged() or (was_suspect and not self._judge.has_time)
         return is_last_check or self._count_suspects(trial) >= SUSPECTS_TO_CONDEMN
@@ -228,14 +243,13 @@ class AnswerCheck:
     def _condemn(self, trial: Trial, run: Run, answer: Any) -> NoReturn:
         suspects = 1 if Verdict.WRONG in trial.verdicts.values() else self._count_suspects(trial)
         count = f" on {suspects} inputs" if suspects > 1 else ""
-        provider, suspicion = self._recipe.managed[0].name, self._suspicions[trial.program]
-        reason = f"{provider} answers wrongly{count}: {suspicion}"
+        why = trial.suspicion or self._suspicion(trial)
+        reason = f"{self._recipe.managed[0].name} answers wrongly{count}: {why}"
         trial.condemned = self._explained(reason, run)
         raise GpuFailure(trial.condemned, answer)
 
-    def _settle(self, key: Key) -> None:
-        if trial := self._trials.get(key):
-            self._settled[key] = trial.scalars
+    def _settle(self, trial: Trial) -> None:
+        self._settled[trial.key] = trial.scalars
         if self._has_one_program:
             self._cpu.drop()
 
@@ -263,3 +277,7 @@ class AnswerCheck:
 def _key(run: Run) -> Key:
     """Stored passes are named by it."""
     return (*(run.output_names or ()), None, *run.feed, *run.shapes.values())
+
+
+def _shapes(run: Run) -> str:
+    return format_shapes(tuple(run.shapes.items())) or "no input"

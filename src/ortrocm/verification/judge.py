@@ -134,6 +134,8 @@ class Judge:
             if Mark.CHANCE not in rule.mark(finding.name) or finding.verdict is Verdict.WRONG
         ]
         worst = max(telling or findings, key=lambda finding: finding.verdict)
+        if worst.verdict is Verdict.AGREES and run.is_a_warm_up:
+            return Judgement(Verdict.UNTELLING, "warm() has made its input up", answer, scalars)
         return Judgement(worst.verdict, str(worst), answer, scalars)
 
     def _names(self, run: Run) -> list[str]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ortrocm.verification import ties
 from ortrocm.verification.sensitivity import Mark, Sensitivity
-from ortrocm.verification.tensors import Array, chunks, is_numeric, tensors_in
+from ortrocm.verification.tensors import Array, chunks, is_constant, is_numeric, tensors_in
 
 Values = Mapping[str, Any]  # A feed, or an answer, by name.
 RunOnCpu = Callable[[Values], Values | None]  # None if the CPU gives no answer.
@@ -281,7 +281,7 @@ def _is_constant(feed: Values) -> bool:
     """Programs warm up on zeros or ones, which hide faults, and which normalise to noise."""
     arrays = [array for value in feed.values() for array in tensors_in(value) if array.size]
     if large := [array for array in arrays if array.size > 1]:
-        return all((array == array.flat[0]).all() for array in large)
+        return all(map(is_constant, large))
     return bool(arrays) and all(array.item() in (0, 1) for array in arrays)
 
 

@@ -27,6 +27,10 @@ def is_numeric(tensor: Array) -> bool:
     return tensor.dtype.kind in "fiub"
 
 
+def is_constant(tensor: Array) -> bool:
+    return all((chunk == tensor.flat[0]).all() for chunk in chunks([tensor]))
+
+
 def tensors_in(value: Any) -> list[Array]:
     """The tensors in a value, which may also be a sequence, a map, or an optional that is empty."""
     if isinstance(value, np.ndarray):
