@@ -1,5 +1,7 @@
 """The check together with padding, warm(), RunOptions and the move to the CPU."""
 
+import random
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -118,3 +120,34 @@ def test_the_plan_says_that_vectors_of_ort_values_are_not_checked():
     )
     np.testing.assert_allclose(fetches[0].numpy(), on_cpu(MODEL, {"x": x})[0], atol=1e-4)
     assert "not checked in runs through run_with_ortvaluevector" in str(session.plan)
+
+
+def serve_at_random(session, chance):
+    """Warm-ups, idle times and real requests in any order. Each real one must be answered right."""
+    for step in range(12):
+        rows, names = chance.choice([1, 2, 3, 4, 8, 20]), chance.choice([None, ["y"]])
+        match chance.choice(["zeros", "warm", "unload", "idle", "shrink", "run", "run"]):
+            case "zeros":
+                session.run(names, zeros(rows))
+            case "warm":
+                session.warm({"x": (rows, 8)})
+            case "unload" if session.plan.provider != CPU:
+                session.unload()
+            case "idle" if session.plan.provider != CPU:
+                session._lifecycle.owner.cpu.drop()
+            case "shrink":
+                assert is_right_while_shrinking(session, noise(step % 2, rows))
+            case _:
+                assert is_right(session, MODEL, noise(step % 2, rows), names)
+
+
+@pytest.mark.filterwarnings("ignore::ortrocm.CpuFallbackWarning")
+@pytest.mark.parametrize("error", [0, 50])
+def test_in_any_order_no_answer_is_wrong_and_no_correct_gpu_is_left(error, driver, tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(MODEL)
+    driver.wrong_answers = error
+    for seed in range(40):
+        chance = random.Random(seed)
+        with InferenceSession(chance.choice([path, MODEL]), pad=chance.random() < 0.7) as session:
+            serve_at_random(session, chance)
+            assert error or session.plan.provider == MIGRAPHX
