@@ -39,6 +39,16 @@ def test_it_notices_that_the_simulator_has_no_kernels(tmp_path):
     assert "- failed: test_a_real_model_answers_as_on_the_cpu\n  - all-MiniLM" in report
 
 
+@builds("migraphx")
+@host("radeon", real_hip=True)
+def test_it_does_not_take_the_cpus_answers_for_migraphxs(tmp_path):
+    """The stand-in answers MiniLM with NaN, which a session that checks its answers would mend."""
+    status, report = hardware_suite(tmp_path, "real_kernels")
+    assert (status, report.count("- failed: ")) == (1, 2), report
+    assert "all-MiniLM-L6-v2 differs from the CPU by at most nan" in report
+    assert "Not equal to tolerance" in report
+
+
 def test_the_report_names_no_host_or_user(monkeypatch):
     monkeypatch.setattr(platform, "node", lambda: "rack7.example.org")
     monkeypatch.setenv("LOGNAME", "builder")

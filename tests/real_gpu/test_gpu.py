@@ -1,4 +1,7 @@
-"""For a real GPU that is otherwise idle: `nox -s hardware`. Nothing here asks the simulator."""
+"""For a real GPU that is otherwise idle: `nox -s hardware`. Nothing here asks the simulator.
+
+A test of answers passes `verify=False`, or it would get the CPU's wherever MIGraphX's are wrong.
+"""
 
 import contextlib
 import ctypes
@@ -74,7 +77,7 @@ def test_the_sources_agree_on_an_allocation(device, hip, note):
 
 def test_a_limit_holds_and_the_session_survives_it(device, note):
     start = used(device)
-    with ortrocm.InferenceSession(chain(256), memory_limit="512MiB") as session:
+    with ortrocm.InferenceSession(chain(256), memory_limit="512MiB", verify=False) as session:
         note(" ".join(str(session.plan).split()))
         assert session.plan.enforced
         with pytest.raises(ortrocm.OutOfMemoryError):
@@ -102,7 +105,7 @@ def test_the_guard_counts_what_the_gpu_shows_and_trimming_gives_it_back(device, 
 def test_a_real_model_answers_as_on_the_cpu(device, note):
     feed = {**tokens(2, 32), "input_ids": np.random.default_rng(0).integers(1000, 9000, (2, 32))}
     expected = onnxruntime.InferenceSession(minilm(), providers=[CPU]).run(None, feed)[0]
-    with ortrocm.InferenceSession(minilm()) as session:
+    with ortrocm.InferenceSession(minilm(), verify=False) as session:
         difference = np.abs(session.run(None, feed)[0] - expected).max()
     note(f"all-MiniLM-L6-v2 differs from the CPU by at most {difference:.2g}")
     assert difference < 1e-2
@@ -113,9 +116,9 @@ def test_speed_against_stock(device, note):
     model, feed = chain(256, 4), rows(16, 256)
     stock = onnxruntime.InferenceSession(model, providers=[(AMD, {"device_id": device.index})])
     assert stock.get_providers()[0] == AMD
-    with ortrocm.InferenceSession(model) as ours:
+    with ortrocm.InferenceSession(model, verify=False) as ours:
         runs = [functools.partial(session.run, None, feed) for session in (ours, stock)]
-        np.testing.assert_array_equal(*(run() for run in runs))
+        np.testing.assert_allclose(*(run() for run in runs), rtol=0, equal_nan=False)
         mine, theirs = seconds_per_call(*runs, calls=20)
     note(f"a run of 4 MatMuls: {duration(mine)}; stock: {duration(theirs)}; {mine / theirs:.2f}x")
 
@@ -124,11 +127,12 @@ def test_speed_against_stock(device, note):
 def test_runs_leave_shared_weights_unchanged(device, note):
     """A program that wrote into a shared weight would change the answers of the others."""
     feeds = [tokens(1, length) for length in (16, 32, 64)]
-    with ortrocm.InferenceSession(minilm(), memory_limit="50%", pad=False) as session:
+    with ortrocm.InferenceSession(minilm(), memory_limit="50%", pad=False, verify=False) as session:
         first = [session.run(None, feed)[0] for feed in feeds]
         for _ in range(20):
             for feed, answer in zip(feeds, first, strict=True):
-                np.testing.assert_allclose(session.run(None, feed)[0], answer, atol=1e-5)
+                again = session.run(None, feed)[0]
+                np.testing.assert_allclose(again, answer, atol=1e-5, equal_nan=False)
         kept, held = session.compile_stats().kept, session.memory_usage().held
         note(f"{kept} programs hold {format_size(held)}")
         assert AMD != MIGRAPHX or (kept == 3 and "weights: shared" in str(session.plan))
