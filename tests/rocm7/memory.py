@@ -10,6 +10,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -36,6 +37,7 @@ SIDES = {
 # ortrocm keeps a program once its shape has come back. Stock holds only the latest, so further
 # rounds would just repeat its compiles.
 ROUNDS = {"stock": 1, "ortrocm": 3}
+MOST_PER_PROGRAM = 40 * MIB  # Of the GPU, for each further kept program of the MatMuls.
 
 
 def host_memory(pid):
@@ -77,6 +79,7 @@ def main(host_name, workloads, model):
     print("|---|---|---|---|---|---|")
     for workload in workloads:
         model.write_bytes(WORKLOADS[workload][0]())
+        held = []
         for shapes in (1, len(SIZES)):
             stock, ours = (measure(host_name, side, workload, model, shapes) for side in SIDES)
             cells = [
@@ -84,6 +87,10 @@ def main(host_name, workloads, model):
                 for name in columns
             ]
             print(f"| {workload} | {shapes} | {' | '.join(cells)} |", flush=True)
+            held.append(ours["gpu_end"])
+        further = (held[1] - held[0]) / (len(SIZES) - 1)
+        if workload == "matmuls" and further > MOST_PER_PROGRAM:
+            sys.exit(f"A further program takes {further / MIB:.1f} MiB of the GPU: too much.")
 
 
 if __name__ == "__main__":

@@ -141,6 +141,8 @@ def main(cache):
     missed += [f"{LEAST_SHARED:.0%} shared"] * (share < LEAST_SHARED)
     missed += [f"a key in {LONGEST_KEY} s"] * (later["key"] > LONGEST_KEY or later["compiles"] > 0)
     print(f"Targets missed: {'; '.join(missed) or 'none'}.")
+    if share < LEAST_SHARED:
+        return f"The programs should share {LEAST_SHARED:.0%} of the model's bytes."
     return "The stream should take three compiles." if stats["compiles"] > 3 else None
 
 
