@@ -5,13 +5,15 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import ortrocm
 from ortrocm.cli import devices, main
 from ortrocm.cli.shapes import parse_shape
 from ortrocm.providers import precision
 from ortrocm.sizes import GIB, MIB
-from tests.models import chain, minilm
+from tests.models import chain, minilm, rows
 from tests.support import AMD, CPU, amd_builds, builds, card_file, cli, host, run
 
 
@@ -97,15 +99,30 @@ def test_bench_suggests_a_limit_that_works(driver, tmp_path):
 
 @amd_builds
 @host("radeon")
-def test_bench_times_each_shape_and_its_limit_serves_them_all(driver):
+def test_bench_times_each_shape_and_its_limit_serves_them_all(driver, monkeypatch, tmp_path):
     driver.compiler_prints = 1
     shapes = ("--shape", "x=4096x256", "--shape", "x=2x256")
-    found = report("bench", *shapes)
+    (path := tmp_path / "model.onnx").write_bytes(chain(256))
+    found = report("bench", path, *shapes)
     large, small = found["timings"]
     assert (large["shapes"], small["shapes"]) == ({"x": [4096, 256]}, {"x": [2, 256]})
     assert large["runs"] + small["runs"] < driver.gpu.gemms
     assert found["latency_ms"] == small["latency_ms"] != large["latency_ms"]
     assert found["memory"]["peak"] >= driver.handle_workspace + 8 * MIB
+
+    monkeypatch.setattr("ortrocm.loading.unloading.TRIM_AFTER", 3600)  # A stall would cost loads.
+    limit = found["memory"]["suggested_limit"]
+
+    def serve(session):
+        for feed in 3 * [rows(2, 256), rows(4096, 256)]:
+            np.testing.assert_array_equal(session.run(None, feed)[0], feed["x"])
+        return driver.compiles, driver.loads
+
+    for pad in (None, False):
+        with ortrocm.InferenceSession(path, memory_limit=limit, pad=pad) as session:
+            steady = serve(session)
+            assert serve(session) == steady
+            assert session.plan.provider == AMD
 
 
 @builds("migraphx", "plugin")
