@@ -1,6 +1,9 @@
 """What the cache remembers beside its entries, and entries that have no such notes."""
 
+import hashlib
+import json
 import logging
+import math
 import os
 import shutil
 import time
@@ -61,6 +64,21 @@ def test_a_librarys_digest_is_remembered_for_that_very_file(tmp_path, monkeypatc
     shutil.copy(path, tmp_path / "next")
     (tmp_path / "next").replace(path)
     assert (digest(), len(list(cache_root().rglob("library-*")))) == (true, 2)
+
+
+@builds("migraphx")
+def test_a_librarys_digest_is_the_one_in_release_0_1s_keys(monkeypatch):
+    """The next test has to replace this part of the key."""
+    path = str(stand_ins() / "libinterposer.so")
+    _native.load_library(path)
+    parts = [hashlib.sha256(part).hexdigest() for part in _native.library_image(path)]
+    released = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    monkeypatch.setattr(library_digests, "_SETTLED_AFTER", -math.inf)
+    for _ in ("computed", "from its note"):
+        library_digests._known.clear()
+        assert library_digests.digest_of_library(path, cache_settings({})) == released
+        assert len(list(cache_root().rglob("library-*"))) == 1
 
 
 @builds("migraphx")
