@@ -12,8 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 import ortrocm
 from ortrocm.metrics import Collector
 from ortrocm.sizes import GIB, MIB
-from tests.models import chain, mebibytes
-from tests.support import amd_builds, card_file, cli, host, python
+from tests.compiling.support import wait_for
+from tests.models import chain, mebibytes, rows
+from tests.support import amd_builds, builds, card_file, cli, host, python
 
 RADEON = "0000:03:00.0"
 
@@ -71,6 +72,22 @@ def test_sessions_claims_and_mishaps(driver, metric, tmp_path):
     session.close()
     assert metric("session_memory_held_bytes", **labels) is None
     assert metric("gpu_claims", gpu=RADEON) == 0
+
+
+@builds("migraphx", "plugin")
+@host("radeon")
+def test_padded_runs_are_counted(tmp_path):
+    def padded_runs():
+        (family,) = (f for f in Collector().collect() if f.name == "ortrocm_model_padded_runs")
+        return {sample.labels["model"]: sample.value for sample in family.samples}
+
+    (path := tmp_path / "chain.onnx").write_bytes(chain())
+    with ortrocm.InferenceSession(path) as session:
+        session.run(None, rows(4))
+        assert padded_runs() == {"chain.onnx": 0}
+        for count in (3, 4, 2, 1):
+            session.run(None, rows(count))
+        wait_for(lambda: padded_runs() == {"chain.onnx": 3})  # It is published in the background.
 
 
 @host("partitioned_mi300_one_address", offline=True)
