@@ -59,7 +59,7 @@ struct Consultation {
   std::optional<CollectorPause> no_finalizers = {};
   std::future<int> step = {};
 
-  // A failed load leaves the parsed program, which can still be compiled.
+  // A failed load leaves a program that can still be compiled.
   void start_load(std::string path) {
     start([&request = request, path] {
       int status = request.load(path);

@@ -244,6 +244,12 @@ const std::vector<Hook>& all_hooks() {
 }  // namespace
 
 int Request::load(const std::string& path) {
+  if (this->status == kSuccess) {
+    // If it was parsed ahead of its compile, the token holds it too, and `source` may lack steps.
+    if (program.real.use_count() > 1 || !program.source) return kSuccess;
+    program.real = nullptr;
+    this->status.reset();
+  }
   int status = kSuccess;
   auto load_once = [&] {
     void* loaded = nullptr;

@@ -65,6 +65,8 @@ struct Request {
   // If the adviser sets `weights`, the program shares them, and `uploads` is brought up to date.
   std::shared_ptr<SharedWeights> weights = {};
   Uploads uploads = {};
+  // After a compile, this frees that program first, since there may be no room for both. If that
+  // one could not be compiled again, it stays and nothing is loaded.
   int load(const std::string& path);
   int save(const std::string& path) const;
 

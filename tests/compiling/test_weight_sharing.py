@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 import ortrocm
 from ortrocm.compiling import compile_cache
+from ortrocm.compiling.compiler import Compiler
 from tests.differential.models import shifting
 from tests.models import model, rows
 from tests.runs import assert_shifted
@@ -57,6 +58,43 @@ def test_weights_count_once_and_go_with_the_last_program(driver):
     with session(memory_limit=WEIGHTS + 6 * MIB) as running:  # after a restart, from the notes
         assert cycle(running, [1, 2, 3, 4] * 3) == (0, 8)
         assert running.compile_stats().kept == 4
+
+
+def warm(running, counts):
+    return cost(lambda: running.warm(*({"x": (count, WIDE)} for count in counts)))
+
+
+@sanitized
+@host("radeon")
+@pytest.mark.parametrize("given", [saved, bytes])
+def test_programs_that_are_compiled_in_place_share_too(given, driver, caplog):
+    source = given(shifting(1, 2, 4, width=WIDE))
+    with session(source, memory_limit=2 * WEIGHTS + 8 * MIB) as running:
+        assert warm(running, [1, 2, 3, 4])[0] == 4
+        assert (running.compile_stats().kept, copies(running)) == (4, 1)
+        assert cycle(running, [1, 2, 3, 4]) == (0, 0)
+    assert (driver.gpu.allocated, driver.bad_frees) == (0, 0)
+    assert not any("given way" in message for message in warnings_in(caplog))
+
+
+@host("radeon")
+def test_a_limit_with_no_room_for_a_compiles_copy_is_told(caplog):
+    running = session(memory_limit=WEIGHTS + 7 * MIB)
+    assert "a compile unloads the others" in str(running.plan)
+    warm(running, [1, 2, 3])
+    (message,) = warnings_in(caplog)
+    assert "have given way" in message
+    assert warm(running, [1, 2, 3])[0] == 0
+    assert (running.compile_stats().kept, cycle(running, [1, 2, 3])) == (3, (0, 0))
+
+
+@host("radeon", env={"ORTROCM_CACHE_DIR": "off"})
+def test_a_program_that_does_not_load_back_costs_one_compile(monkeypatch):
+    load = Compiler.load
+    monkeypatch.setattr(Compiler, "load", lambda self, request, _: load(self, request, "/dev/null"))
+    running = session(memory_limit="200MiB")
+    assert warm(running, [1, 2, 3])[0] == 4
+    assert (cycle(running, [1, 2, 3]), copies(running)) == ((0, 0), 3)
 
 
 @host("radeon")

@@ -54,12 +54,17 @@ def obstacle(job: Job, account: SessionAccount, callers: tuple[str, ...]) -> str
         return "the GPU's free memory is not known"
     if free < 2 * size + _ON_THE_GPU:
         return f"the GPU has only {format_size(free)} free"
-    if (spare := host.spare_bytes()) < _HOST_COPIES * size + _ON_THE_HOST:
+    if replaced := _replaced([path for _, path in _libraries(callers)]):
+        return f"{replaced} has been replaced since it was loaded"
+    return file_obstacle(job)
+
+
+def file_obstacle(job: Job) -> str | None:
+    """Why this job's program cannot pass through a MemoryFile."""
+    if (spare := host.spare_bytes()) < _HOST_COPIES * job.piece.size + _ON_THE_HOST:
         return f"the host can spare only {format_size(spare)}"
     if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
         return "the size of files is limited"
-    if replaced := _replaced([path for _, path in _libraries(callers)]):
-        return f"{replaced} has been replaced since it was loaded"
     return None
 
 

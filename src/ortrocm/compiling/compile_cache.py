@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from ortrocm import _native, settings
+from ortrocm import _native, postponed_log, settings
 from ortrocm._native import MigraphxRequest
 from ortrocm.compiling import cache_key, weight_sharing
 from ortrocm.compiling.cache_key import FileState, Piece, Pieces, Uncacheable, Variant
@@ -29,11 +29,16 @@ from ortrocm.hardware import hip, libraries
 from ortrocm.memory import host
 from ortrocm.memory.account import SessionAccount
 from ortrocm.model.outline import Outline
+from ortrocm.sizes import MIB
+
+log = postponed_log.get_logger(__name__)
 
 # For each piece. Each holds its scratch and library handles, and the weights on the host.
 MOST_KEPT = 16
 # Of a GPU's free memory, for all kept programs of sessions that have no limit.
 KEPT_SHARE = 0.1
+# The driver hands out whole pages, so sharing less than one would free nothing.
+_WORTH_SHARING = 2 * MIB
 # Functions that need no hook: they neither take a program nor change how one is made.
 _HARMLESS = re.compile(
     r"migraphx_(arguments?_|shapes?_|program_parameter(s|_shapes)_|program_create$|file_options_"
@@ -53,6 +58,9 @@ class Source(Protocol):
     @property
     def label(self) -> str: ...
 
+    @property
+    def size(self) -> int: ...
+
     def reads_ep_context(self) -> bool: ...
 
     def writes_ep_context(self) -> bool: ...
@@ -68,7 +76,7 @@ class SessionCache:
         source: Source,
         account: SessionAccount,
     ) -> None:
-        self._stems, self.source, self._guarded = stems, source, account.guarded
+        self._stems, self.source, self._account = stems, source, account
         wanted = settings.cache_settings(options)
         # A program holds its weights, so those from memory go only to a folder that the user named.
         may_store = wanted.named or not source.has_weights_from_memory()
@@ -85,12 +93,18 @@ class SessionCache:
         )
         self.inputs: set[str] = set()  # Of the pieces that MIGraphX has been given so far.
         self.warmed: set[Variant] = set()
+        self.warns_of_lost_warmth = True
         self.postpones = False  # Whether a load that has left its wait is to succeed all the same.
 
     def note_on_weights(self) -> str:
         """The line for the plan."""
         if self.why_not_shared:
             return f"weights: a copy for each program, because {self.why_not_shared}"
+        if (cap := self._account.lowest_cap()) and cap < 2 * self.source.size:
+            return (
+                "weights: shared among its programs, but a compile unloads the others, because the "
+                "limit has no room for its copy"
+            )
         return "weights: shared among its programs"
 
     def serve(self, memory: _native.ModelMemory) -> "Programs":
@@ -103,7 +117,7 @@ class SessionCache:
                 for library in libraries.loaded("libmigraphx_c"):
                     _native.note_migraphx_reasons(library)
         self.elsewhere.callers = paths
-        programs = Programs(self, paths, memory, may_keep=self._guarded)
+        programs = Programs(self, paths, memory, may_keep=self._account.guarded)
         _programs[id(memory)] = programs
         return programs
 
@@ -171,6 +185,15 @@ class Programs:
         for variant, program in self._latest.values():
             self._session.warmed.add(variant)
             self._keep(variant, program)
+        lost = (self._session.warmed & self._kept.keys()) - self.loaded()
+        if lost and self._session.warns_of_lost_warmth:
+            self._session.warns_of_lost_warmth = False
+            log.warning(
+                "Warmed programs of %s have given way for lack of GPU memory. A compile needs room "
+                "for its own copy of the weights, so those that are cached may fit together if you "
+                "call warm() again. Otherwise raise the limit.",
+                self._source.label,
+            )
 
     def parse(self, request: MigraphxRequest) -> None:
         forecast = self._session.forecast
@@ -233,7 +256,7 @@ class Programs:
                 del self._kept[other]
         self._limit_kept(piece)
         expected = self._share_weights(request, job)
-        if self._session.elsewhere.obtain(request, job):
+        if self._session.elsewhere.obtain(request, job, lambda: self._could_share(request, job)):
             if request.uploads != expected:
                 self._session.uploads.put(job.key, request.uploads)
             if variant in self._seen and self._may_keep:
@@ -258,6 +281,12 @@ class Programs:
         _hook_uploads(_native.loader_generation())
         request.share(self._weights, expected := self._session.uploads.get(job.key))
         return expected
+
+    def _could_share(self, request: MigraphxRequest, job: Job) -> bool:
+        """The request lists no uploads if it may not share."""
+        weights = sum(size for size, content in request.uploads if content)
+        others = (variant.piece for variant in self.loaded())
+        return weights >= _WORTH_SHARING and job.variant.piece in others
 
     def _keep(self, variant: Variant, program: _native.KeptProgram) -> None:
         if self._may_keep:

@@ -105,6 +105,12 @@ class Compiler:
         request.fail()  # the file is good, and a compile would not fit either
         return False
 
+    def save(
+        self, request: MigraphxRequest, path: str, show_life: Callable[[], None] = _nothing
+    ) -> bool:
+        request.start_save(path)
+        return _wait(request, show_life)
+
     def compile_and_store(self, request: MigraphxRequest, job: Job) -> bool:
         """Whether the request now has the very program that the key names."""
         with contextlib.ExitStack() as stack:
@@ -123,12 +129,7 @@ class Compiler:
             except Uncacheable as reason:
                 self.leave_out(str(reason))
                 return False
-
-            def save(path: str) -> bool:
-                request.start_save(path)
-                return _wait(request, lock.show_life)
-
-            self.store(job, folder, save)
+            self.store(job, folder, lambda path: self.save(request, path, lock.show_life))
             return True
 
     def compile(

@@ -37,8 +37,11 @@ class Elsewhere:
         self._starts_no_more = False
         self._models: weakref.WeakValueDictionary[str, MemoryFile] = weakref.WeakValueDictionary()
 
-    def obtain(self, request: MigraphxRequest, job: Job) -> bool:
-        """Whether the request now has the very program that the key names. It may raise Left."""
+    def obtain(self, request: MigraphxRequest, job: Job, could_share: Callable[[], bool]) -> bool:
+        """Whether the request now has the very program that the key names. It may raise Left.
+
+        `could_share` says whether other programs have the weights of one that was just compiled.
+        """
         compiler = self._compiler
         if program := self._unstored.get(job.key):
             with contextlib.suppress(Unloadable):
@@ -53,7 +56,13 @@ class Elsewhere:
         if crash := _crashes.get(job.key):
             request.fail(crash)
             return False
-        return compiler.compile_and_store(request, job)
+        if not compiler.compile_and_store(request, job):
+            return False
+        try:
+            return not could_share() or self._load_back(request, job)
+        except Unloadable:
+            self._starts_no_more = True
+            return compiler.compile_and_store(request, job)
 
     def start(self, job: Job, content: memoryview | None) -> Task | None:
         """The job's task, new or not. None if it is to be compiled in place, or lacks `content`."""
@@ -90,6 +99,18 @@ class Elsewhere:
         tasks, self.tasks, self._starts_no_more = self.tasks, {}, True
         for task in list(tasks.values()):
             task.cancel()
+
+    def _load_back(self, request: MigraphxRequest, job: Job) -> bool:
+        """Only a load can share weights, so one replaces a compile in place. False if refused."""
+        if self._starts_no_more or job.second_try or child.file_obstacle(job):
+            return True
+        try:
+            program = MemoryFile()
+        except OSError:
+            return True
+        if not self._compiler.save(request, program.path):
+            return True
+        return self._compiler.load(request, program.path)
 
     def _take(self, request: MigraphxRequest, job: Job, task: Task) -> bool | None:
         """None if the task has neither a program nor a failure for it."""
