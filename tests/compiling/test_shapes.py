@@ -45,7 +45,7 @@ def cycle(running, counts, factor=2, width=8):
 
 
 @host("radeon")
-def test_shapes_that_come_back_are_free(driver, monkeypatch):
+def test_shapes_that_come_back_are_free(driver):
     with session(times(2)) as running:
         assert cycle(running, [1, 2, 3] * 20) == (3, 3)
         assert published_compiles() == [3]
@@ -63,8 +63,19 @@ def test_shapes_that_come_back_are_free(driver, monkeypatch):
     with session(split(2, 3)) as running:
         assert cost(lambda: [check(running, 6, rows(n)) for n in [1, 2] * 5]) == (4, 4)
 
-    monkeypatch.setenv("ORTROCM_CACHE_DIR", "off")
-    assert cycle(session(times(2)), [1, 2, 3] * 20) == (6, 0)
+
+@host("radeon")
+@pytest.mark.parametrize(("folder", "limit"), [(None, "200MiB"), ("off", "200MiB"), ("off", None)])
+def test_a_program_that_is_not_stored_is_kept_from_the_start(folder, limit, monkeypatch):
+    if folder:
+        monkeypatch.setenv("ORTROCM_CACHE_DIR", folder)
+    monkeypatch.setattr(compile_cache, "MOST_KEPT", 3)
+    running = ortrocm.InferenceSession(times(2), pad=False, memory_limit=limit)
+    assert cycle(running, [1, 2, 3] * 3) == (3, 0)
+    cycle(running, [4, 5])
+    assert (running.compile_stats().kept, cycle(running, [3, 4, 5])) == (3, (0, 0))
+    running.trim()
+    assert running.compile_stats().kept == 1
 
 
 @host("radeon", env=UNSHARED)

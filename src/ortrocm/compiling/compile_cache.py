@@ -247,13 +247,10 @@ class Programs:
         self._session.forecast.note_job(job)
 
         # A program is worth its memory once its shape has come back.
-        warmed = self._session.warmed
-        keep = variant in self._seen or variant in warmed
+        keep = variant in self._seen or variant in self._session.warmed
         keep |= self._compiler.expects_few_shapes
         if keep:
-            others = [v for v in self._kept if v.piece == variant.piece and v not in warmed]
-            for other in others[: 1 - MOST_KEPT]:
-                del self._kept[other]
+            self._make_way_for(variant)
         self._limit_kept(piece)
         expected = self._share_weights(request, job)
         if self._session.elsewhere.obtain(request, job, lambda: self._could_share(request, job)):
@@ -263,7 +260,10 @@ class Programs:
                 loaded = {variant, *self.loaded()}
                 self._session.thrashing.note_return(variant, request.program_holds, loaded)
             if not self._session.elsewhere.can_load(job):
+                # If this one went, its shape's return would cost a compile and not a load.
                 self._irreplaceable.add(variant)
+                self._make_way_for(variant)
+                keep = True
             self._compiler.compiles.keys.add(job.key)
             self._seen.add(variant)
             self._keys[variant] = job.key
@@ -287,6 +287,12 @@ class Programs:
         weights = sum(size for size, content in request.uploads if content)
         others = (variant.piece for variant in self.loaded())
         return weights >= _WORTH_SHARING and job.variant.piece in others
+
+    def _make_way_for(self, variant: Variant) -> None:
+        warmed = self._session.warmed
+        others = [v for v in self._kept if v.piece == variant.piece and v not in warmed]
+        for other in others[: 1 - MOST_KEPT]:
+            del self._kept[other]
 
     def _keep(self, variant: Variant, program: _native.KeptProgram) -> None:
         if self._may_keep:
