@@ -94,7 +94,10 @@ struct Process::State {
       } else if (book(overhead + message.number)) {
         send_message(channel, message);
       } else {
-        last = unable("its memory does not fit");
+        // src/ortrocm/compiling/child.py reads these figures.
+        uint64_t held = booked - overhead;
+        last = unable("its memory does not fit: it held " + std::to_string(held) +
+                      " bytes and wanted " + std::to_string(message.number));
         break;
       }
     }

@@ -211,6 +211,20 @@ def test_what_the_child_cannot_do_is_done_in_place(tmp_path, driver, monkeypatch
     assert (driver.starts, running.plan.provider) == (starts, MIGRAPHX)
 
 
+def test_what_fits_neither_in_the_child_nor_in_place_is_compiled_once(driver):
+    driver.skip_arithmetic = 1
+    running = session(widening(), memory_limit=300 * MIB, pad=False, verify=False)
+    for _ in range(3):
+        with pytest.raises(ortrocm.OutOfMemoryError, match="300 MiB"):
+            running.run(None, rows(128 * 400))
+        assert (driver.compiles, running.compile_stats().compiles) == (1, 1)
+
+    # This fits, though not beside the child's HIP.
+    running.run(None, rows(128 * 250))
+    assert (driver.compiles, running.compile_stats().compiles) == (3, 3)
+    assert running.plan.provider == MIGRAPHX
+
+
 def test_the_child_gives_its_memory_up_to_a_run(tmp_path, driver, caplog):
     caplog.set_level(logging.INFO, "ortrocm")
     driver.skip_arithmetic = 1

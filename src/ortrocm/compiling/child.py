@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import resource
 import weakref
 from collections.abc import Iterator
@@ -18,13 +19,15 @@ from ortrocm.sharing.holding import HIP_MEMORY
 from ortrocm.sizes import GIB, MIB, format_size
 
 PROGRAM = Path(_native.__file__).with_name("ortrocm-compiler")
+_WORKSPACES = 128 * MIB  # What libraries such as BLAS take for themselves.
 # Besides two programs. It covers the child's HIP, and the workspaces of BLAS that each program has.
-_WITHIN_A_LIMIT = HIP_MEMORY + 128 * MIB
+_WITHIN_A_LIMIT = HIP_MEMORY + _WORKSPACES
 # Besides the weights. HIP takes 142 MiB for a process's first queue, unseen by the guard, and
 # aborts where it cannot. The rest is left for the runs that go on meanwhile, here and elsewhere.
 _ON_THE_GPU = GIB
 # The file that it reads, the parsed model, the compiled one, and the file that it writes.
 _HOST_COPIES, _ON_THE_HOST = 4, 256 * MIB
+_REFUSAL = re.compile(rb"its memory does not fit: it held (\d+) bytes and wanted (\d+)")
 
 
 class MemoryFile:
@@ -90,6 +93,18 @@ def start(
             descriptors[1],
             HIP_MEMORY,
         )
+
+
+def least_need(outcome: _native.CompileOutcome) -> int:
+    """What a compile in place would need too, if the child was refused an allocation. Else 0.
+
+    Too high a figure would fail a model that fits. So it leaves out the child's HIP, and what its
+    libraries may have taken once for the process, since the parent may have that already.
+    """
+    if outcome.kind != outcome.Kind.UNABLE or not (refusal := _REFUSAL.match(outcome.reason)):
+        return 0
+    held, wanted = map(int, refusal.groups())
+    return max(wanted - min(held, _WORKSPACES), 0)
 
 
 def _settings(job: Job, account: SessionAccount) -> Iterator[tuple[str, object]]:

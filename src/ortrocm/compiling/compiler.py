@@ -122,7 +122,7 @@ class Compiler:
             if not self._may_fit(request, job):
                 return False
             if not self.compile(request, job.variant, lock.show_life):
-                self._needs[job.key] = request.program_needs
+                self.note_need(job, request.program_needs)
                 return False
             try:
                 job.confirm()
@@ -209,6 +209,10 @@ class Compiler:
         except OSError as error:
             self._folder_failed(job, error)
         return job.uses_cache and not self.settings.recompile
+
+    def note_need(self, job: Job, size: int) -> None:
+        """The job is not compiled in place until so many bytes can be had."""
+        self._needs[job.key] = size
 
     def explain_miss(self, job: Job, folder: CacheFolder | None) -> None:
         if folder and (near := misses.explain(folder, job.ingredients)):

@@ -144,7 +144,7 @@ class Elsewhere:
             except OSError as error:
                 problem = str(error)
             if problem:
-                log.info("Compiling %s in place, since %s", compiler.describe(job.variant), problem)
+                log.info("%s is left to this process: %s", compiler.describe(job.variant), problem)
                 self._in_place.add(job.key)
                 self.tasks.pop(job.key, None)
                 if job.key not in _crashes:
@@ -180,7 +180,10 @@ class Elsewhere:
             finally:
                 process.stop()
             compiling.succeeded = outcome.kind == CompileOutcome.Kind.COMPILED
-            compiling.counts = outcome.kind != CompileOutcome.Kind.UNABLE
+            # MIGraphX allocates at the end of a compile, so a child that was refused has made one.
+            if needed := child.least_need(outcome):
+                compiler.note_need(job, needed)
+            compiling.counts = bool(needed) or outcome.kind != CompileOutcome.Kind.UNABLE
         return outcome
 
     def _judge(self, job: Job, task: Task, outcome: CompileOutcome) -> str | None:
