@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -17,6 +18,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import ortrocm
 from ortrocm.compiling import child
+from ortrocm.hardware import libraries
+from ortrocm.memory import host as host_memory
 from ortrocm.sharing.holding import HIP_MEMORY
 from ortrocm.sharing.ledger import current_models
 from ortrocm.sizes import GIB, MIB
@@ -27,6 +30,7 @@ from tests.support import CPU, MIGRAPHX, host
 from .support import (
     check,
     cost,
+    finish,
     on_migraphx,
     session,
     slow_compiles,
@@ -209,6 +213,36 @@ def test_what_the_child_cannot_do_is_done_in_place(tmp_path, driver, monkeypatch
     driver.occupy(compute=ortrocm.memory_info().free - GIB // 2)
     check(running, 2, rows(4))
     assert (driver.starts, running.plan.provider) == (starts, MIGRAPHX)
+
+
+def test_no_child_starts_on_a_host_that_is_short_of_memory(driver, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG, "ortrocm")
+    running = session(times(2), pad=False, verify=False)
+    check(running, 2, rows(1))
+    for count, spare, children in ((2, 256 * MIB, 0), (3, 257 * MIB, 1)):
+        monkeypatch.setattr(host_memory, "spare_bytes", lambda spare=spare: spare)
+        starts = driver.starts
+        check(running, 2, rows(count))
+        assert driver.starts - starts == children
+    assert "the host can spare only 256 MiB" in caplog.text
+
+
+def test_no_child_starts_once_a_library_is_replaced(tmp_path):
+    check(session(times(2)), 2, rows())
+    (original,) = libraries.loaded("libmigraphx_c")
+    copy, upgrade = (shutil.copy(original, tmp_path / name) for name in ("libmigraphx_c.so", "new"))
+    program = f"""
+import logging
+logging.basicConfig(filename="{tmp_path}/log", level=logging.DEBUG)
+running, driver = session(times(3), pad=False, verify=False), Driver.attach()
+check(running, 3, rows(1))
+os.replace("{upgrade}", "{copy}")
+starts = driver.starts
+assert cost(lambda: check(running, 3, rows(2))) == COMPILED
+assert driver.starts == starts
+"""
+    finish(worker(program, LD_PRELOAD=f"{os.environ.get('LD_PRELOAD', '')} {copy}"))
+    assert f"{copy} has been replaced since" in (tmp_path / "log").read_text()
 
 
 def test_what_fits_neither_in_the_child_nor_in_place_is_compiled_once(driver):

@@ -78,6 +78,15 @@ def test_programs_that_are_compiled_in_place_share_too(given, driver, caplog):
 
 
 @host("radeon")
+def test_a_model_that_cannot_be_loaded_again_never_gives_a_new_program_up():
+    running = session(path := saved(shifting(1, 2, 4, width=WIDE)), memory_limit="200MiB")
+    warm(running, [1])
+    path.write_bytes(b"another model")
+    assert warm(running, [2]) == (1, 0)
+    assert (cycle(running, [1, 2]), copies(running)) == ((0, 0), 2)
+
+
+@host("radeon")
 def test_a_limit_with_no_room_for_a_compiles_copy_is_told(caplog):
     running = session(memory_limit=WEIGHTS + 7 * MIB)
     assert "a compile unloads the others" in str(running.plan)
