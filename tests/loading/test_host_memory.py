@@ -1,6 +1,7 @@
 """MIGraphX keeps a copy of the weights on the host for each program. They go back to the kernel."""
 
 import ctypes
+import functools
 import re
 from pathlib import Path
 
@@ -48,10 +49,8 @@ def test_host_memory_goes_back(driver, monkeypatch, tmp_path):
         trim()
         assert before - resident() > PROGRAMS - 2, trim  # All go but the one that ran last.
 
-    before = keep_programs()
-    session.unload()
-    assert before - in_use() > PROGRAMS  # It frees them, and leaves the rest to glibc.
-
-    before = keep_programs()
-    session.close()
-    assert before - resident() > PROGRAMS  # ONNX Runtime's own two copies go too.
+    unload_when_idle = functools.partial(session._lifecycle.owner.unload_if_idle, "it is idle")
+    for unload in (session.unload, unload_when_idle, session.close):
+        before = keep_programs()
+        unload()
+        assert before - resident() > PROGRAMS, unload  # ONNX Runtime's own two copies go too.

@@ -137,6 +137,7 @@ class GpuOwner(Owner):
             leaving = list(self._retired)
             wait_until(lambda: all(model.freed for model in leaving))
         self.account.rest()
+        self._trim_host()
 
     def unload_if_idle(self, reason: str) -> bool:
         """A call that arrives meanwhile keeps the model for as long as it lasts."""
@@ -150,6 +151,7 @@ class GpuOwner(Owner):
         self._evicted_at = time.monotonic()
         self._unload(model, reason)
         self.account.rest()
+        self._trim_host()
         return True
 
     def unloading_obstacle(self) -> str | None:
@@ -179,6 +181,11 @@ class GpuOwner(Owner):
         (self.account.rest if for_idleness else self.account.trim)()
         if self.cache:
             self.cache.thrashing.forget()
+        self._trim_host()
+
+    def _trim_host(self) -> None:
+        """Each program has a copy of the weights on the host, which glibc would keep."""
+        if self.cache:
             _native.trim_host_memory()
 
     def trim_if_idle(self) -> None:
@@ -300,8 +307,7 @@ class GpuOwner(Owner):
         super()._release()
         self.cpu.close()
         self.account.close()
-        if self.cache:
-            _native.trim_host_memory()
+        self._trim_host()
         self._released = True
         if held := self.account.usage().held:
             log.info("%s stay on %s while OrtValues use them", format_size(held), self.plan.device)
