@@ -35,6 +35,8 @@ void bind_compiler(py::module_& module) {
       .value("CRASHED", Message::kCrashed);
   outcome.def_readonly("kind", &Message::kind)
       .def_readonly("signal", &Message::number)
+      .def_readonly("held", &Message::held)
+      .def_readonly("wanted", &Message::wanted)
       .def_property_readonly("reason", [](const Message& self) { return py::bytes(self.text); });
   py::class_<Process>(module, "CompilingProcess")
       // It keeps the GIL, so that no fork of Python's inherits the child's end of the channel.

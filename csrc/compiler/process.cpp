@@ -94,10 +94,9 @@ struct Process::State {
       } else if (book(overhead + message.number)) {
         send_message(channel, message);
       } else {
-        // src/ortrocm/compiling/child.py reads these figures.
-        uint64_t held = booked - overhead;
-        last = unable("its memory does not fit: it held " + std::to_string(held) +
-                      " bytes and wanted " + std::to_string(message.number));
+        last = unable("its memory does not fit");
+        last->held = booked - overhead;
+        last->wanted = message.number;
         break;
       }
     }

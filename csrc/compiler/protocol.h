@@ -26,6 +26,7 @@ struct Message {
   Kind kind;
   uint64_t number = 0;
   char text[2000] = "";
+  uint64_t held = 0, wanted = 0;  // Its bytes of the GPU, if the parent has refused it more.
 };
 
 inline bool send_message(int channel, const Message& message) {

@@ -185,6 +185,8 @@ class CompileOutcome:
 
     kind: Kind
     signal: int
+    held: int
+    wanted: int
     reason: bytes
 
 class CompilingProcess:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import resource
 import weakref
 from collections.abc import Iterator
@@ -27,7 +26,6 @@ _WITHIN_A_LIMIT = HIP_MEMORY + _WORKSPACES
 _ON_THE_GPU = GIB
 # The file that it reads, the parsed model, the compiled one, and the file that it writes.
 _HOST_COPIES, _ON_THE_HOST = 4, 256 * MIB
-_REFUSAL = re.compile(rb"its memory does not fit: it held (\d+) bytes and wanted (\d+)")
 
 
 class MemoryFile:
@@ -101,10 +99,7 @@ def least_need(outcome: _native.CompileOutcome) -> int:
     Too high a figure would fail a model that fits. So it leaves out the child's HIP, and what its
     libraries may have taken once for the process, since the parent may have that already.
     """
-    if outcome.kind != outcome.Kind.UNABLE or not (refusal := _REFUSAL.match(outcome.reason)):
-        return 0
-    held, wanted = map(int, refusal.groups())
-    return max(wanted - min(held, _WORKSPACES), 0)
+    return max(outcome.wanted - min(outcome.held, _WORKSPACES), 0)
 
 
 def _settings(job: Job, account: SessionAccount) -> Iterator[tuple[str, object]]:
