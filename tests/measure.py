@@ -5,6 +5,7 @@ import functools
 
 import onnxruntime
 
+from ortrocm.loading.runs import run_feed
 from tests.models import rows
 from tests.simulator.clients import client, external_allocator
 
@@ -75,10 +76,9 @@ def inside(session, function):
     """Calls a function on a thread that is working for a session of `chain(256)`."""
     outcome = []
 
-    class Feed(dict):
-        def keys(self):
-            outcome.append(function())
-            return super().keys()
+    def call_and_run(model, *arguments):
+        outcome.append(function())
+        return model.run(*arguments)
 
-    session.run(None, Feed(rows(1, 256)))
+    session._lifecycle.call(run_feed, call_and_run, None, rows(1, 256), None)
     return outcome[0]
