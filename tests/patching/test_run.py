@@ -248,6 +248,37 @@ def test_a_program_that_never_asks_for_the_gpu_is_told_so_once(folder):
 
 @amd_builds
 @host("radeon")
+@pytest.mark.parametrize("provider", [CPU, AMD])
+def test_a_session_leaves_the_programs_environment_alone(provider, folder):
+    """setenv may move the environment while a thread of HIP's is reading it."""
+    (folder / "program.py").write_text(f"""if True:
+        import onnxruntime, os
+        before = dict(os.environ)
+        onnxruntime.InferenceSession("model.onnx", providers=[{provider!r}])
+        print(sorted(os.environ.items() ^ before.items()))
+    """)
+    result = cli("run", "--", sys.executable, "program.py")
+    assert result.stdout == "[]\n", result.stderr
+
+
+def test_of_workers_that_stay_on_the_cpu_one_says_so(folder):
+    (folder / "program.py").write_text(f"""if True:
+        import multiprocessing, onnxruntime
+        def work(together):
+            onnxruntime.InferenceSession("model.onnx", providers=[{CPU!r}])
+            together.wait()
+        if __name__ == "__main__":
+            spawning = multiprocessing.get_context("spawn")
+            together = spawning.Barrier(2)
+            workers = [spawning.Process(target=work, args=[together]) for _ in range(2)]
+            [each.start() for each in workers], [each.join() for each in workers]
+    """)
+    said = cli("run", "--", sys.executable, "program.py").stderr
+    assert said.count("has not asked for a GPU provider") == 1, said
+
+
+@amd_builds
+@host("radeon")
 def test_with_no_provider_named_the_optimized_model_is_stocks(folder):
     (folder / "program.py").write_text("""if True:
         import onnxruntime, sys

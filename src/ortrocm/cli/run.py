@@ -74,6 +74,7 @@ def execute(arguments: argparse.Namespace) -> int:
             raise NoDeviceError(f"--device auto finds no GPU. {survey().describe()}")
     flags = {startup.AS_CUDA: arguments.as_cuda, startup.VERBOSE: arguments.verbose}
     startup.patch_children(startup.LAUNCHED, *filter(flags.get, flags))
+    os.environ[startup.LAUNCHED_PID] = str(os.getpid())
     try:
         _become(command)
     except OSError as error:

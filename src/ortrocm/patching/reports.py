@@ -5,6 +5,7 @@ It speaks for the command line, so it writes to stderr whatever the program does
 
 import atexit
 import contextlib
+import fcntl
 import functools
 import os
 import threading
@@ -17,8 +18,6 @@ from ortrocm.providers.options import CPU, CUDA
 
 # A program may make its CPU sessions first, and a server never exits.
 _SECONDS_TO_ASK = 10
-# Set by the first process to make a session, so that its workers do not repeat the line.
-_SPOKEN_FOR = "_ORTROCM_REPORTED"
 
 
 def report_sessions(session_class: Any) -> None:
@@ -93,11 +92,11 @@ class _Overrides:
 class _CpuReminder:
     def __init__(self) -> None:
         self._due_in: list[int] = []  # this process's id, until the line is said or cancelled
+        self._has_had_a_session = False
 
     def start(self) -> None:
-        if _SPOKEN_FOR in os.environ:
+        if not self._is_first_session():
             return
-        os.environ[_SPOKEN_FOR] = "1"
         self._due_in.append(os.getpid())
         atexit.register(self._remind)
         timer = threading.Timer(_SECONDS_TO_ASK, self._remind)
@@ -106,13 +105,33 @@ class _CpuReminder:
             timer.start()
 
     def cancel(self) -> None:
-        os.environ.setdefault(_SPOKEN_FOR, "1")
+        self._is_first_session()
         self._due_in.clear()
+
+    def _is_first_session(self) -> bool:
+        had_one, self._has_had_a_session = self._has_had_a_session, True
+        return not had_one and _speak_for_the_program()
 
     def _remind(self) -> None:
         with contextlib.suppress(ValueError):  # said, cancelled, or due in the parent of a fork
             self._due_in.remove(os.getpid())
             _say(f"This process has not asked for a GPU provider, and runs on the CPU. {_advice()}")
+
+
+def _speak_for_the_program() -> bool:
+    """False if another of the program's processes does, so that workers do not repeat the line.
+
+    The speaker locks the launched process's folder in /proc until it exits, which leaves no file.
+    It cannot set a variable, since setenv may move the environment while HIP's threads read it.
+    """
+    with contextlib.suppress(OSError, KeyError):  # A daemon outlives the process that was launched.
+        folder = os.open(f"/proc/{os.environ[startup.LAUNCHED_PID]}", os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(folder)
+            return False
+    return True
 
 
 def _say(text: str) -> None:

@@ -4,6 +4,7 @@ import os
 
 # How `ortrocm run` and its flags reach the program.
 LAUNCHED, AS_CUDA, VERBOSE = "_ORTROCM_RUN", "_ORTROCM_AS_CUDA", "_ORTROCM_VERBOSE"
+LAUNCHED_PID = "_ORTROCM_RUN_PID"
 
 
 def is_on(switch: str) -> bool:
