@@ -5,6 +5,7 @@ The stand-in MIGraphX computes from the buffers that it has uploaded, so a wrong
 
 import json
 import re
+import resource
 
 import numpy as np
 import pytest
@@ -73,6 +74,7 @@ def test_programs_that_are_compiled_in_place_share_too(given, driver, caplog):
         assert warm(running, [1, 2, 3, 4])[0] == 4
         assert (running.compile_stats().kept, copies(running)) == (4, 1)
         assert cycle(running, [1, 2, 3, 4]) == (0, 0)
+        assert "its own copy" not in str(running.plan)
     assert (driver.gpu.allocated, driver.bad_frees) == (0, 0)
     assert not any("given way" in message for message in warnings_in(caplog))
 
@@ -84,6 +86,18 @@ def test_a_model_that_cannot_be_loaded_again_never_gives_a_new_program_up():
     path.write_bytes(b"another model")
     assert warm(running, [2]) == (1, 0)
     assert (cycle(running, [1, 2]), copies(running)) == ((0, 0), 2)
+    assert "its own copy, because the model cannot be loaded again" in str(running.plan)
+
+
+@host("radeon")
+def test_the_plan_says_when_a_program_could_not_be_loaded_back():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**40, resource.RLIM_INFINITY))
+    running = session()
+    warm(running, [1])
+    assert "its own copy" not in str(running.plan)
+    warm(running, [2])
+    assert copies(running) == 2
+    assert "its own copy, because the size of files is limited" in str(running.plan)
 
 
 @host("radeon")
@@ -104,6 +118,7 @@ def test_a_program_that_does_not_load_back_costs_one_compile(monkeypatch):
     running = session(memory_limit="200MiB")
     assert warm(running, [1, 2, 3])[0] == 4
     assert (cycle(running, [1, 2, 3]), copies(running)) == ((0, 0), 3)
+    assert "its own copy, because MIGraphX cannot load what it saves" in str(running.plan)
 
 
 @host("radeon")

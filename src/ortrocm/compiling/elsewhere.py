@@ -24,6 +24,7 @@ from ortrocm.memory.account import SessionAccount
 log = postponed_log.get_logger(__name__)
 
 _MOST_UNCLAIMED = 8  # Such a program holds its weights in the host's memory.
+_UNLOADABLE = "MIGraphX cannot load what it saves"
 _crashes: dict[str, str] = {}  # By key. These must never be compiled in place.
 
 
@@ -35,6 +36,7 @@ class Elsewhere:
         self._in_place: set[str] = set()  # The keys at which a child has given up.
         self._unstored: dict[str, MemoryFile] = {}  # By key: what the cache would not take.
         self._starts_no_more = False
+        self.why_copied: str | None = None  # Why a program has kept weights that others have too.
         self._models: weakref.WeakValueDictionary[str, MemoryFile] = weakref.WeakValueDictionary()
 
     def obtain(self, request: MigraphxRequest, job: Job, could_share: Callable[[], bool]) -> bool:
@@ -61,7 +63,7 @@ class Elsewhere:
         try:
             return not could_share() or self._load_back(request, job)
         except Unloadable:
-            self._starts_no_more = True
+            self._starts_no_more, self.why_copied = True, _UNLOADABLE
             return compiler.compile_and_store(request, job)
 
     def start(self, job: Job, content: memoryview | None) -> Task | None:
@@ -102,15 +104,24 @@ class Elsewhere:
 
     def _load_back(self, request: MigraphxRequest, job: Job) -> bool:
         """Only a load can share weights, so one replaces a compile in place. False if refused."""
-        if self._starts_no_more or job.second_try or child.file_obstacle(job):
-            return True
-        try:
-            program = MemoryFile()
-        except OSError:
-            return True
-        if not self._compiler.save(request, program.path):
-            return True
-        return self._compiler.load(request, program.path)
+        if not (obstacle := self._obstacle_to_loading_back(request, job)):
+            try:
+                program = MemoryFile()
+            except OSError as error:
+                obstacle = f"no file could be made for it: {error.strerror}"
+            else:
+                if self._compiler.save(request, program.path):
+                    return self._compiler.load(request, program.path)
+        self.why_copied = obstacle or "MIGraphX could not save it"
+        return True
+
+    def _obstacle_to_loading_back(self, request: MigraphxRequest, job: Job) -> str | None:
+        if self._starts_no_more or job.second_try:
+            return _UNLOADABLE
+        # Such a model is parsed ahead of its compile, and the provider then holds that program.
+        if not (request.loading or self._compiler.patience.can_reload()):
+            return "the model cannot be loaded again"
+        return child.file_obstacle(job)
 
     def _take(self, request: MigraphxRequest, job: Job, task: Task) -> bool | None:
         """None if the task has neither a program nor a failure for it."""

@@ -46,9 +46,12 @@ class CompileGate:
 
     def notes(self) -> list[str]:
         """The lines for the plan."""
+        lines = ["while compiling: the CPU answers"] * self._uses_cpu
         if self._why_it_waits:
-            return [f"while compiling: runs wait, because {self._why_it_waits}"]
-        return ["while compiling: the CPU answers"] * self._uses_cpu
+            lines.append(f"while compiling: runs wait, because {self._why_it_waits}")
+        if reason := self._cache.elsewhere.why_copied:
+            lines.append(f"weights: a program has kept its own copy, because {reason}")
+        return lines
 
     @contextlib.contextmanager
     def first_load(self) -> Iterator[None]:
