@@ -261,17 +261,14 @@ def test_a_session_leaves_the_programs_environment_alone(provider, folder):
     assert result.stdout == "[]\n", result.stderr
 
 
-def test_of_workers_that_stay_on_the_cpu_one_says_so(folder):
+def test_a_worker_that_ends_in_silence_leaves_the_line_to_its_parent(folder):
     (folder / "program.py").write_text(f"""if True:
         import multiprocessing, onnxruntime
-        def work(together):
+        def work():
             onnxruntime.InferenceSession("model.onnx", providers=[{CPU!r}])
-            together.wait()
-        if __name__ == "__main__":
-            spawning = multiprocessing.get_context("spawn")
-            together = spawning.Barrier(2)
-            workers = [spawning.Process(target=work, args=[together]) for _ in range(2)]
-            [each.start() for each in workers], [each.join() for each in workers]
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(work)
+            work()
     """)
     said = cli("run", "--", sys.executable, "program.py").stderr
     assert said.count("has not asked for a GPU provider") == 1, said

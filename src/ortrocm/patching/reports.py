@@ -92,7 +92,7 @@ class _Overrides:
 class _CpuReminder:
     def __init__(self) -> None:
         self._due_in: list[int] = []  # this process's id, until the line is said or cancelled
-        self._has_had_a_session = False
+        self._has_had_a_session = self._speaks = False
 
     def start(self) -> None:
         if not self._is_first_session():
@@ -109,12 +109,19 @@ class _CpuReminder:
         self._due_in.clear()
 
     def _is_first_session(self) -> bool:
-        had_one, self._has_had_a_session = self._has_had_a_session, True
-        return not had_one and _speak_for_the_program()
+        if self._has_had_a_session:
+            return False
+        self._has_had_a_session = True
+        self._speaks = _speak_for_the_program()
+        return True
 
     def _remind(self) -> None:
-        with contextlib.suppress(ValueError):  # said, cancelled, or due in the parent of a fork
+        try:
             self._due_in.remove(os.getpid())
+        except ValueError:  # said, cancelled, or due in the parent of a fork
+            return
+        # The speaker may have ended without a word, since a forked worker skips atexit.
+        if self._speaks or _speak_for_the_program():
             _say(f"This process has not asked for a GPU provider, and runs on the CPU. {_advice()}")
 
 
