@@ -103,7 +103,7 @@ def test_the_plan_says_when_a_program_could_not_be_loaded_back():
 @host("radeon")
 def test_a_limit_with_no_room_for_a_compiles_copy_is_told(caplog):
     running = session(memory_limit=WEIGHTS + 7 * MIB)
-    assert "a compile unloads the others" in str(running.plan)
+    assert "a compile may unload the others" in str(running.plan)
     warm(running, [1, 2, 3])
     (message,) = warnings_in(caplog)
     assert "have given way" in message
@@ -118,7 +118,21 @@ def test_a_program_that_does_not_load_back_costs_one_compile(monkeypatch):
     running = session(memory_limit="200MiB")
     assert warm(running, [1, 2, 3])[0] == 4
     assert (cycle(running, [1, 2, 3]), copies(running)) == ((0, 0), 3)
-    assert "its own copy, because MIGraphX cannot load what it saves" in str(running.plan)
+    assert "its own copy, because MIGraphX has failed to load what it saved" in str(running.plan)
+
+
+@host("radeon")
+def test_the_cache_may_serve_a_program_that_does_not_load_back(monkeypatch):
+    running = session(memory_limit="200MiB")
+    warm(running, [1])
+    load, paths = Compiler.load, ["/dev/null"]
+
+    def fail_once(self, request, path):
+        return load(self, request, paths.pop() if paths else path)
+
+    monkeypatch.setattr(Compiler, "load", fail_once)
+    assert (warm(running, [2])[0], paths, copies(running)) == (1, [], 1)
+    assert "its own copy" not in str(running.plan)
 
 
 @host("radeon")

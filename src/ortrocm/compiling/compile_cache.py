@@ -102,8 +102,8 @@ class SessionCache:
             return f"weights: a copy for each program, because {self.why_not_shared}"
         if (cap := self._account.lowest_cap()) and cap < 2 * self.source.size:
             return (
-                "weights: shared among its programs, but a compile unloads the others, because the "
-                "limit has no room for its copy"
+                "weights: shared among its programs, but a compile may unload the others, because "
+                "the limit has no room for a second copy"
             )
         return "weights: shared among its programs"
 

@@ -24,7 +24,7 @@ from ortrocm.memory.account import SessionAccount
 log = postponed_log.get_logger(__name__)
 
 _MOST_UNCLAIMED = 8  # Such a program holds its weights in the host's memory.
-_UNLOADABLE = "MIGraphX cannot load what it saves"
+_UNLOADABLE = "MIGraphX has failed to load what it saved"
 _crashes: dict[str, str] = {}  # By key. These must never be compiled in place.
 
 
@@ -63,8 +63,11 @@ class Elsewhere:
         try:
             return not could_share() or self._load_back(request, job)
         except Unloadable:
-            self._starts_no_more, self.why_copied = True, _UNLOADABLE
-            return compiler.compile_and_store(request, job)
+            self._starts_no_more, loads = True, compiler.compiles.loads
+            has_program = compiler.compile_and_store(request, job)
+            if compiler.compiles.loads == loads:  # One from the cache shares its weights.
+                self.why_copied = _UNLOADABLE
+            return has_program
 
     def start(self, job: Job, content: memoryview | None) -> Task | None:
         """The job's task, new or not. None if it is to be compiled in place, or lacks `content`."""
