@@ -187,6 +187,9 @@ class OnTheCpu:
     def run_chunk(self, chunk, options):
         return chunk.cut(self.run_exact(chunk.output_names, chunk.padded(), options))
 
+    def count_padded_run(self):
+        pass
+
 
 def rapidocr():
     import cv2
