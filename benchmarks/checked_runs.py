@@ -7,7 +7,7 @@ import onnxruntime
 from onnx import TensorProto, helper
 
 import ortrocm
-from benchmarks.timing import cpu_seconds_per_call, duration
+from benchmarks.timing import cpu_seconds_by_round, duration
 from tests.models import chain, model, rows
 from tests.simulator.driver import Driver
 
@@ -32,9 +32,10 @@ for name, source, outputs, feed in (
         run()
     assert str(sessions[0].plan).endswith("are compared with the CPU's"), "it has not passed"
     driver.skip_arithmetic = 1  # A GPU's own time would only lower the ratio.
-    seconds = cpu_seconds_per_call(*runs, calls=20, rounds=201)
-    checked, unchecked = statistics.median(seconds[::2]), statistics.median(seconds[1::2])
-    ratio = checked / unchecked
+    rounds = cpu_seconds_by_round(*runs, calls=20, rounds=201)
+    pairs = [(statistics.mean(each[::2]), statistics.mean(each[1::2])) for each in rounds]
+    checked, unchecked = map(statistics.median, zip(*pairs, strict=True))
+    ratio = statistics.median(on / off for on, off in pairs)
     print(
         f"{name}: {duration(checked)}; verify=False: {duration(unchecked)}; {ratio:.3f}x; "
         f"target {TARGET}x{', MISSED' * (ratio > TARGET)}"

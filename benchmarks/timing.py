@@ -22,5 +22,10 @@ def cpu_seconds_per_call(*functions, calls, rounds):
     return list(map(min, _samples(functions, calls, rounds, time.thread_time)))
 
 
+def cpu_seconds_by_round(*functions, calls, rounds):
+    """For ratios near 1. Minima would favour a function that has met a brief spell of speed."""
+    return list(zip(*_samples(functions, calls, rounds, time.thread_time), strict=True))
+
+
 def duration(seconds):
     return f"{seconds * 1e6:.2f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
