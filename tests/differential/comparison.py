@@ -47,6 +47,7 @@ class Comparison:
         self.capacity = self._room = driver.gpu.total
         self._refusal = (0, 1)  # the number of the allocation, and how many in a row
         self._refusals_to_blame = 0
+        self._stopped = set()  # the sessions whose model a refusal has ended in this step
         self._on_timers = set()  # the sessions that unload when they are idle
         self._may_need_reload = set()  # the sessions that may have met a shortage
         self._ready_for = {}  # by session: the size of the input that it has just answered
@@ -114,6 +115,7 @@ class Comparison:
         self._refusal = after = driver.failing_allocation, driver.failures_in_a_row
         driver.failing_allocation = 0
         self._refusals_to_blame = before[1] - after[1] + bool(before[0] and not after[0])
+        self._stopped.clear()
         assert not driver.bad_frees, "memory was freed twice"
         assert not driver.host_spills, "a library took host memory in place of the GPU's"
         return result
@@ -148,7 +150,11 @@ class Comparison:
         if short:
             self._may_need_reload.add(name)
         if is_shortage(result):
-            if not self._lacks_room(name, size, beside or ()):
+            # One refusal stops all runs on that model, and none is repeated without a reload.
+            is_final = bool(beside) and says_why_it_cannot_come_back(result, footprint)
+            overlapped = is_final and name in self._stopped
+            self._stopped.update([name] * is_final)
+            if not (overlapped or self._lacks_room(name, size, beside or ())):
                 assert self._refusals_to_blame, f"out of memory, with room to spare: {result.text}"
                 self._refusals_to_blame -= 1
             return True
