@@ -397,3 +397,20 @@ def test_no_neighbour_is_evicted_for_a_sessions_own_limit(driver, tmp_path):
     run(session, numbers(0.01))
     assert neighbour.loaded
     assert session.memory_usage().held >= kept[0].numpy().nbytes
+
+
+@amd_builds
+@host("radeon")
+@pytest.mark.parametrize("need", ["load", "run"])
+def test_an_idle_arena_shrinks_before_its_model_is_evicted(driver, tmp_path, need):
+    driver.skip_arithmetic, driver.handle_workspace = True, 0
+    idle = ortrocm.InferenceSession(shifting(1), allocator="onnxruntime")
+    run(idle, numbers(64))
+    if need == "run":
+        run(other := ortrocm.InferenceSession(shifting(2)), numbers(0.01))
+    driver.occupy(compute=driver.gpu.total - driver.gpu.held - 4 * MIB)
+    if need == "run":
+        run(other, numbers(8))
+    else:
+        run(next(wide_models(1, tmp_path)), X)
+    assert idle.loaded

@@ -194,6 +194,14 @@ class GpuOwner(Owner):
                 if self.open:
                     self._trim(for_idleness=True)
 
+    def shrink_arena_if_idle(self) -> int:
+        """Returns the bytes that have gone back to the driver."""
+        if not (model := self._model) or model.pooled:
+            return 0
+        held = self.account.usage().held
+        self.trim_if_idle()
+        return max(held - self.account.usage().held, 0)
+
     def record_for_replay(self, method: str, *arguments: Any) -> None:
         if method == "end_profiling":
             self._recipe.profiling_ended = True

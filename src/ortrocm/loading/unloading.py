@@ -86,9 +86,16 @@ class Relief:
 
 
 def evict(device_index: int, missing: int) -> bool:
-    """Whether any model was unloaded. None is, unless together they hold the missing bytes."""
+    """Whether memory was freed. No model is touched, unless together they hold the missing bytes.
+
+    What ONNX Runtime's arena has cached may be enough, and giving that back spares a reload.
+    """
+    has_shrunk, victims = False, _victims(device_index, missing)
+    while (freed := sum(victim.shrink_arena_if_idle() for victim in victims)) > 0:
+        has_shrunk, missing = True, missing - freed
+        victims = _victims(device_index, missing)
     reason = "another model needs its memory"
-    return sum(victim.unload_if_idle(reason) for victim in _victims(device_index, missing)) > 0
+    return sum(victim.unload_if_idle(reason) for victim in victims) > 0 or has_shrunk
 
 
 def _victims(device_index: int, missing: int, waiting: Entry | None = None) -> list[Entry]:
