@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "bindings.h"
+#include "own_python.h"
 
 namespace ortrocm::background {
 namespace {
@@ -93,7 +94,11 @@ void bind_background(py::module_& module) {
   module.def("call_later", [](const Hip& hip, double seconds, py::function function) {
     auto delay =
         std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
-    return background::post(hip, Clock::now() + delay, [function] { function(); });
+    return background::post(hip, Clock::now() + delay, [function] {
+      // A finalizer may want a lock of a caller who is waiting for the model that this job frees.
+      CollectorPause no_finalizers;
+      function();
+    });
   });
   module.def("stop_background", background::stop, WithoutGil());
 }

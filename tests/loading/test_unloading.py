@@ -1,5 +1,6 @@
 """Idle memory goes back, idle models unload, and more models are served than fit."""
 
+import gc
 import os
 import random
 import sys
@@ -414,3 +415,16 @@ def test_an_idle_arena_shrinks_before_its_model_is_evicted(driver, tmp_path, nee
     else:
         run(next(wide_models(1, tmp_path)), X)
     assert idle.loaded
+
+
+@amd_builds
+@host("radeon")
+def test_no_finalizer_runs_in_the_midst_of_an_idle_unload():
+    """It could wait for a lock of the next caller, who waits for that model to be freed."""
+    session, collectors = ortrocm.InferenceSession(shifting(1), unload_after=0.1), set()
+    gc.callbacks.append(lambda *_: collectors.add(threading.get_ident()))
+    gc.set_threshold(1, 2**30, 2**30)
+    run(session, numbers(0.01))
+    eventually(lambda: not session.loaded and not session.memory_usage().held)
+    eventually(gc.isenabled)
+    assert collectors == {threading.get_ident()}
